@@ -1,0 +1,121 @@
+"""Fixtures, and the policy on tests that cannot run."""
+
+import os
+import signal
+from contextlib import suppress
+
+import pytest
+
+pytest.register_assert_rewrite("harness")
+
+from harness import calls, host  # noqa: E402
+from harness.guest import NVME_VM, Guest  # noqa: E402
+from harness.lab import Lab  # noqa: E402
+
+FAILED = pytest.StashKey[bool]()
+
+# Every test that takes `volume` runs on each of these: block size, features, transport.
+VOLUMES = {
+    "4k": (4096, "^orphan_file,^metadata_csum_seed", "dev"),
+    "1k": (1024, "orphan_file,metadata_csum_seed", "dev"),
+    "2k-uring": (2048, "orphan_file,^metadata_csum_seed", "uring"),
+}
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--enable-uring",
+        action="store_true",
+        help="switch the kernel's FUSE over io_uring on during the run, as CI=true does",
+    )
+    parser.addoption("--keep", action="store_true", help="keep the images of tests that fail")
+
+
+def pytest_configure(config):
+    os.umask(0o022)
+    os.environ["LC_ALL"] = "C"
+    os.environ["PATH"] += ":/usr/sbin:/sbin"
+    calls.adopt_orphans()
+    # A process that inherits an ignored SIGINT would pass that on to the daemon.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    is_xdist_worker = hasattr(config, "workerinput")
+    if not is_xdist_worker and (host.IN_CI or config.getoption("--enable-uring")):
+        enable_uring(config)
+
+
+def enable_uring(config):
+    # Opening /dev/fuse loads the module. If the switch stays off, the tests that need it say so.
+    if host.why_no_mounts() is None:
+        with suppress(OSError):
+            before = host.URING_SWITCH.read_text()
+            host.URING_SWITCH.write_text("Y")
+            config.add_cleanup(lambda: host.URING_SWITCH.write_text(before))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and host.IN_CI:
+        report.outcome = "failed"
+        report.longrepr = f"with CI=true every test must run. {report.longrepr[2]}"
+    item.stash[FAILED] = item.stash.get(FAILED, False) or report.failed
+    return report
+
+
+def skip_if(reason):
+    if reason:
+        pytest.skip(reason)
+
+
+@pytest.fixture
+def lab(request, monkeypatch):
+    assert host.AIOSFS.exists(), f"{host.AIOSFS} is missing; set AIOSFS_BUILD or run tools/check"
+    skip_if(host.why_no_mounts())
+    lab = Lab()
+    for name, value in host.sanitizer_environment(lab.reports).items():
+        monkeypatch.setenv(name, value)
+    yield lab
+    failed = request.node.stash.get(FAILED, False)
+    reports = lab.close(keep=failed and request.config.getoption("--keep"))
+    if reports:
+        pytest.fail(reports, pytrace=False)
+
+
+@pytest.fixture(params=["dev", "uring"])
+def transport(request):
+    skip_if(request.param == "uring" and host.why_no_uring_transport())
+    return request.param
+
+
+@pytest.fixture(params=VOLUMES)
+def volume(request, lab):
+    """A mounted volume with stale bytes in its free space, which Lab.verify() checks afterwards."""
+    block, features, transport = VOLUMES[request.param]
+    skip_if(transport == "uring" and host.why_no_uring_transport())
+    image = lab.image(48 * host.MIB, block=block, features=features, garbage=True)
+    mount = lab.mount(image, f"kernel,transport={transport}")
+    yield mount
+    if not request.node.stash.get(FAILED, False):
+        # The verdict comes after the report that --keep goes by.
+        request.node.stash[FAILED] = True
+        lab.verify(mount)
+        request.node.stash[FAILED] = False
+
+
+@pytest.fixture
+def root(volume):
+    return volume.root
+
+
+@pytest.fixture
+def block(root):
+    return os.statvfs(root).f_frsize
+
+
+@pytest.fixture
+def guest(lab):
+    for kernel in ("6.12", "6.1"):
+        result = host.run(NVME_VM, "--kernel", kernel, "--prepare", check=False, timeout=600)
+        skip_if(result.returncode != 0 and f"no guest: {result.stderr.strip()}")
+    return Guest(lab)

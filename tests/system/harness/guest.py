@@ -1,0 +1,41 @@
+"""Runs a script in the QEMU guest of tools/nvme-vm."""
+
+import json
+
+from harness.host import BUILD, PROJECT, SCRIPTS, run, sanitizer_environment
+
+NVME_VM = PROJECT / "tools/nvme-vm"
+TIMEOUT_S = 400
+
+
+class Guest:
+    """The script may use scripts/guest.sh. It leaves its findings in files in its folder."""
+
+    def __init__(self, lab):
+        self.folder = lab.new_folder("guest")
+        self.folder.chmod(0o1777)
+
+    def run(self, image, script, **machine):
+        flags = [word for key, value in machine.items() for word in (f"--{key}", value)]
+        environment = {"BUILD": BUILD, "PROJECT": PROJECT, **sanitizer_environment(self.folder)}
+        result = run(
+            *(NVME_VM, "--timeout", TIMEOUT_S, *(str(flag).replace("_", "-") for flag in flags)),
+            *(image, self.folder, "env", *(f"{key}={value}" for key, value in environment.items())),
+            *("bash", "-c", f'source "$0"\n{script}', SCRIPTS / "guest.sh"),
+            cwd=self.folder,
+            check=False,
+            timeout=TIMEOUT_S + 60,
+        )
+        reports = "".join(path.read_text() for path in self.folder.glob("report.*"))
+        assert not reports, reports
+        assert result.returncode == 0, (
+            f"the guest exited with {result.returncode}\n{result.stdout}{result.stderr}"
+            f"{self.text('console.log')[-4000:]}"
+        )
+
+    def text(self, name):
+        path = self.folder / name
+        return path.read_text(errors="replace") if path.exists() else f"({name} is missing)"
+
+    def json(self, name):
+        return json.loads(self.text(name))

@@ -1,0 +1,107 @@
+"""aiosctl's two commands."""
+
+import os
+
+import pytest
+
+from harness.calls import assert_holds, noise, opened
+from harness.host import AIOSCTL, MIB, mounts, run
+
+COUNTERS = """
+    fuse_requests fuse_ring_requests device_reads device_writes device_flushes device_fua_writes
+    device_read_bytes device_written_bytes device_errors preload_files preload_extents map_hits
+    map_misses pool_hits pool_misses pool_refills cache_hits cache_misses cache_evictions
+    lazy_inserts lazy_abandoned commits commits_overlapped commit_joins log_blocks checkpoints
+    replayed_transactions orphans_cleaned
+"""
+
+
+def test_stats_describe_the_mount(lab):
+    mount = lab.mount(lab.image(), "workers=2,backend=uring,poll=off,commit_mode=serial")
+    stats = mount.stats()
+    expected = {
+        "source": str(mount.source),
+        "pid": mount.pid,
+        "backend": "uring",
+        "transport": "dev",
+        "poll": "off",
+        "commit_mode": "serial",
+        "workers": 2,
+        "read_only": False,
+    }
+    assert {key: stats[key] for key in expected} == expected
+    assert set(COUNTERS.split()) <= stats["counters"].keys()
+    text = run(AIOSCTL, "stats", mount.root).stdout
+    for word in ("uring", "dev", "serial", "read", "fsync", "p99"):
+        assert word in text
+    mount.unmount()
+
+
+def test_stats_count_and_time_the_work(lab):
+    mount = lab.mount(lab.image())
+    with opened(mount.root / "file") as fd:
+        for number in range(20):
+            os.write(fd, noise(MIB // 4, number))
+            os.fsync(fd)
+    written = mount.stats()
+    assert written["latency"]["fsync"]["count"] == 20
+    assert written["counters"]["commits"] >= 20
+    assert written["counters"]["device_written_bytes"] >= 5 * MIB
+    mount.remount()
+    (mount.root / "file").read_bytes()
+    read = mount.stats()
+    assert read["latency"]["read"]["count"] >= 5
+    assert 5 * MIB <= read["counters"]["device_read_bytes"] < 16 * MIB
+    for latency in (written["latency"]["fsync"], read["latency"]["read"]):
+        assert 0 < latency["p50_us"] <= latency["p90_us"] <= latency["p99_us"] <= latency["p999_us"]
+    mount.unmount()
+
+
+def test_json_escapes_the_source(lab):
+    mount = lab.mount(lab.image().copy('a "quoted" \\ name'))
+    assert mount.stats()["source"] == str(mount.source)
+    mount.unmount()
+
+
+@pytest.mark.parametrize("kind", ["image", "device"])
+def test_umount_returns_with_the_volume_clean_and_free(lab, transport, kind):
+    image = lab.image(128 * MIB)
+    source = lab.loop(image) if kind == "device" else image
+    for number in range(3):
+        data = noise(24 * MIB, number)
+        mount = lab.mount(source, f"transport={transport},commit=600")
+        (mount.root / "file").write_bytes(data)
+        run(AIOSCTL, "umount", mount.root)
+        assert not image.needs_recovery()
+        with lab.kernel(source, "ro") as root:
+            assert_holds(root / "file", data)
+        assert mount.wait() == 0
+    image.assert_clean()
+
+
+def test_umount_leaves_a_busy_mount_working(lab):
+    mount = lab.mount(lab.image())
+    with opened(mount.root / "file") as fd:
+        result = run(AIOSCTL, "umount", mount.root, check=False)
+        assert result.returncode != 0
+        assert "busy" in result.stderr
+        os.write(fd, b"still mounted")
+    lab.verify(mount)
+
+
+@pytest.mark.parametrize("command", ["stats", "umount"])
+def test_other_things_than_aiosfs_mounts_are_refused(lab, command):
+    with lab.kernel(lab.image()) as foreign:
+        for path in (foreign, lab.new_folder(), lab.folder / "absent"):
+            result = run(AIOSCTL, command, path, check=False)
+            assert result.returncode > 0
+            assert len(result.stderr.splitlines()) == 1
+            assert path.name in result.stderr
+        assert foreign in mounts()
+
+
+@pytest.mark.parametrize("arguments", [[], ["bogus"], ["stats"], ["umount"]])
+def test_bad_usage(lab, arguments):
+    result = run(AIOSCTL, *arguments, check=False)
+    assert result.returncode > 0
+    assert result.stderr != ""

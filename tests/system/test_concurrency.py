@@ -1,0 +1,119 @@
+"""Many callers at once, on several workers and a small cache."""
+
+import errno
+import os
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from harness import calls
+from harness.calls import assert_holds, noise, opened
+from harness.host import KIB, MIB
+
+THREADS = 8
+
+
+@pytest.fixture
+def mount(lab, transport):
+    image = lab.image(128 * MIB, block=1024, mke2fs=["-J", "size=2"], garbage=True)
+    return lab.mount(image, f"transport={transport},workers=4,cache_size=8M")
+
+
+def in_threads(job):
+    with ThreadPoolExecutor(THREADS) as pool:
+        return list(pool.map(job, range(THREADS)))
+
+
+def test_writers_share_the_pages_of_one_file(lab, mount):
+    piece, pieces = 3001, 4000
+    data = noise(piece * pieces)
+
+    def write_share(thread):
+        numbers = list(range(thread, pieces, THREADS))
+        random.Random(thread).shuffle(numbers)
+        with opened(mount.root / "file") as fd:
+            for count, number in enumerate(numbers):
+                os.pwrite(fd, data[number * piece : (number + 1) * piece], number * piece)
+                if count % 100 == 0:
+                    os.fdatasync(fd)
+
+    in_threads(write_share)
+    mount.remount()
+    assert_holds(mount.root / "file", data)
+    lab.verify(mount)
+
+
+def test_cold_readers_race_for_the_same_pages(mount):
+    data = noise(16 * MIB)
+    (mount.root / "file").write_bytes(data)
+    mount.remount()
+
+    def count_wrong_reads(_thread):
+        # O_DIRECT keeps the kernel from merging the readers' requests.
+        with opened(mount.root / "file", os.O_RDONLY | os.O_DIRECT) as fd:
+            return sum(
+                calls.read_aligned(fd, 32 * KIB, offset) != data[offset : offset + 32 * KIB]
+                for offset in range(0, len(data), 32 * KIB)
+            )
+
+    assert in_threads(count_wrong_reads) == [0] * THREADS
+    mount.unmount()
+
+
+def test_a_reader_never_sees_a_blocks_next_owner(lab, mount):
+    def recycle_or_read(thread):
+        mark = bytes([1 + thread // 2])
+        with opened(mount.root / str(mark[0])) as fd:
+            for turn in range(60):
+                if thread % 2:
+                    os.pwrite(fd, mark * 256 * KIB, 0)
+                    os.fsync(fd)
+                    if turn % 2:
+                        os.ftruncate(fd, 0)
+                    else:
+                        calls.fallocate(fd, calls.PUNCH_HOLE, 0, 256 * KIB)
+                    continue
+                for _ in range(10):
+                    os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+                    foreign = os.pread(fd, 256 * KIB, 0).translate(None, mark + b"\0")
+                    assert not foreign[:16]
+
+    in_threads(recycle_or_read)
+    lab.verify(mount)
+
+
+def test_a_storm_of_namespace_changes(lab, mount):
+    lost_races = {
+        *(errno.ENOENT, errno.EEXIST, errno.ENOTEMPTY, errno.ENOTDIR),
+        *(errno.EISDIR, errno.EINVAL, errno.EPERM),
+    }
+    operations = [
+        lambda a, _: os.makedirs(a),
+        lambda a, _: a.write_bytes(b"x" * 3000),
+        lambda a, _: a.unlink(),
+        lambda a, _: a.rmdir(),
+        lambda a, _: os.listdir(a),
+        lambda a, _: calls.fsync_path(a),
+        lambda a, b: calls.rename(a, b, calls.EXCHANGE),
+        os.rename,
+        os.link,
+    ]
+
+    def storm(thread):
+        dice = random.Random(thread)
+        succeeded = 0
+        for _ in range(600):
+            a, b = (
+                mount.root.joinpath(*dice.choices("abcd", k=dice.randint(1, 3))) for _ in range(2)
+            )
+            try:
+                dice.choice(operations)(a, b)
+                succeeded += 1
+            except OSError as error:
+                if error.errno not in lost_races:
+                    raise
+        return succeeded
+
+    assert sum(in_threads(storm)) > 300
+    lab.verify(mount)

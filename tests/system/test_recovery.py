@@ -1,0 +1,140 @@
+"""Mounting a volume that was not unmounted: journal replay and orphan clean-up."""
+
+import errno
+import os
+
+import pytest
+
+from harness import samples, tree
+from harness.calls import assert_holds, fails_with, fsync_path, noise, opened, opened_across_crash
+from harness.host import MIB, run
+
+ORPHAN_KINDS = pytest.mark.parametrize("features", ["^orphan_file", "orphan_file"])
+JOURNAL_MAGIC = bytes.fromhex("c03b3998")
+
+
+def left_dirty_by_kernel(lab, block_size, features):
+    """Copy an image while the kernel has it mounted, with revoked blocks in reuse as data."""
+    image = lab.image(block=block_size, features=features)
+    with lab.kernel(image, "commit=600") as root:
+        samples.create_all(root / "doomed", samples.long_names(200))
+        samples.write_islands(root / "doomed/islands", block_size, range(300))
+        run("rm", "-r", root / "doomed")
+        fsync_path(root)
+        samples.populate(root / "samples")
+        for path in (root / "samples").iterdir():
+            if not path.is_symlink() and path.is_file():
+                fsync_path(path)
+        fsync_path(root)
+        expected = tree.snapshot(root)
+        dirty = image.copy("dirty")
+    assert dirty.needs_recovery()
+    assert int(dirty.header()["Journal start"]) > 0
+    return dirty, expected
+
+
+@pytest.mark.parametrize(
+    ("block_size", "features"),
+    [(4096, "^orphan_file"), (2048, "metadata_csum_seed"), (1024, "orphan_file")],
+)
+def test_the_kernels_journal_is_replayed(lab, block_size, features):
+    image, expected = left_dirty_by_kernel(lab, block_size, features)
+    mount = lab.mount(image)
+    assert mount.counters()["replayed_transactions"] >= 2
+    tree.assert_same(expected, tree.snapshot(mount.root), "after replay")
+    (mount.root / "samples/size-1").write_bytes(b"written after replay")
+    lab.verify(mount)
+
+
+def test_a_read_only_mount_replays_in_memory(lab):
+    image, expected = left_dirty_by_kernel(lab, 4096, "orphan_file")
+    before = image.digest()
+    mount = lab.mount(image, "ro")
+    tree.assert_same(expected, tree.snapshot(mount.root), "after replay")
+    with fails_with(errno.EROFS):
+        (mount.root / "new").touch()
+    mount.unmount()
+    assert image.digest() == before
+
+
+@pytest.mark.parametrize("checksums", ["", "-c -v 2", "-c -v 3"], ids=["none", "v2", "v3"])
+def test_replay_honours_escapes_revokes_and_a_missing_commit(lab, checksums):
+    image = lab.image()
+    old = noise(3 * 4096)
+    with lab.kernel(image) as root:
+        (root / "file").write_bytes(old)
+    escaped, revoked, uncommitted = (
+        int(image.debugfs(f"bmap file {lblk}").split()[-1]) for lblk in range(3)
+    )
+    new = lab.new_path("block")
+    new.write_bytes(JOURNAL_MAGIC + noise(4092, 1))
+    image.debugfs(
+        f"journal_open {checksums}",
+        f"journal_write -b {escaped} {new}",
+        f"journal_write -b {revoked} {new}",
+        f"journal_write -r {revoked}",
+        f"journal_write -c -b {uncommitted} {new}",
+        "journal_close",
+        write=True,
+    )
+    mount = lab.mount(image)
+    assert_holds(mount.root / "file", new.read_bytes() + old[4096:])
+    lab.verify(mount)
+
+
+@ORPHAN_KINDS
+def test_the_kernels_orphans_are_freed(lab, features):
+    image = lab.image(features=features)
+    empty = image.header()
+    with lab.kernel(image) as root, opened(root / "a") as first, opened(root / "b") as second:
+        for name, fd in (("a", first), ("b", second)):
+            os.write(fd, noise(MIB))
+            (root / name).unlink()
+            os.fsync(fd)
+        fsync_path(root)
+        dirty = image.copy("dirty")
+    mount = lab.mount(dirty)
+    assert mount.counters()["orphans_cleaned"] == 2
+    lab.verify(mount)
+    for field in ("Free blocks", "Free inodes"):
+        assert dirty.header()[field] == empty[field]
+
+
+@ORPHAN_KINDS
+@pytest.mark.parametrize("cleaner", ["aiosfs", "kernel"])
+def test_our_orphans_are_freed(lab, features, cleaner):
+    image = lab.image(features=features)
+    empty = image.header()
+    mount = lab.mount(image)
+    with (
+        opened_across_crash(mount.root / "file") as unlinked,
+        opened_across_crash(mount.root, os.O_TMPFILE | os.O_RDWR) as nameless,
+    ):
+        (mount.root / "file").unlink()
+        for fd in (unlinked, nameless):
+            os.write(fd, noise(MIB))
+            os.fsync(fd)
+        mount.crash()
+    if cleaner == "kernel":
+        with lab.kernel(image):
+            pass
+    else:
+        mount = lab.mount(image)
+        assert mount.counters()["orphans_cleaned"] == 2
+        mount.unmount()
+    image.assert_clean()
+    for field in ("Free blocks", "Free inodes"):
+        assert image.header()[field] == empty[field]
+
+
+def test_an_interrupted_truncation_is_finished(lab):
+    image = lab.image(features="^orphan_file")
+    data = noise(MIB)
+    with lab.kernel(image) as root:
+        (root / "file").write_bytes(data)
+    inode = image.inode_field("file", "Inode")
+    image.debugfs("sif file size 5000", f"ssv last_orphan {inode}", write=True)
+    mount = lab.mount(image)
+    assert_holds(mount.root / "file", data[:5000])
+    lab.verify(mount)
+    assert sum(extent.length for extent in image.extents("file")) == 2
