@@ -1,5 +1,6 @@
 """Indexed directories: made, split, searched and listed."""
 
+import ctypes
 import errno
 import os
 import random
@@ -64,6 +65,36 @@ def test_we_and_the_kernel_extend_each_others_index(lab, algorithm, signedness):
         samples.create_all(root / "ours", names[450:])
         assert_finds_exactly(root / "ours", names)
         assert_finds_exactly(root / "theirs", names)
+
+
+def names_that_collide_in_pairs():
+    """Search with e2fsprogs' own half_md4 and its default seed."""
+    dirhash = ctypes.CDLL("libext2fs.so.2").ext2fs_dirhash
+    major, minor = ctypes.c_uint32(), ctypes.c_uint32()
+    results = ctypes.byref(major), ctypes.byref(minor)
+    first_with, names = {}, []
+    for name in samples.long_names(350_000, 250):
+        assert dirhash(1, name.encode(), len(name), None, *results) == 0
+        if first_with.setdefault(major.value, name) != name:
+            names += [first_with[major.value], name]
+    # Added pair by pair, they would never be parted.
+    return names[::2] + names[1::2]
+
+
+def test_names_with_equal_hashes_on_both_sides_of_a_split(lab):
+    image = lab.image(block=1024)
+    image.debugfs("ssv def_hash_version half_md4", "ssv hash_seed null", write=True)
+    names = names_that_collide_in_pairs()
+    with lab.kernel(image) as root:
+        samples.create_all(root / "theirs", names)
+    # This is how debugfs marks a leaf that continues the hash of the one before.
+    assert "(**)" in image.debugfs("htree theirs")
+    mount = lab.mount(image)
+    samples.create_all(mount.root / "ours", names)
+    mount.remount()
+    for folder in ("theirs", "ours"):
+        assert_finds_exactly(mount.root / folder, names)
+    lab.verify(mount)
 
 
 def test_a_lookup_reads_only_its_path_through_the_index(lab):

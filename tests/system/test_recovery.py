@@ -82,6 +82,38 @@ def test_replay_honours_escapes_revokes_and_a_missing_commit(lab, checksums):
     lab.verify(mount)
 
 
+def test_we_escape_a_logged_block_that_looks_like_the_journals_own(lab):
+    target = JOURNAL_MAGIC + b"t" * 100
+    mount = lab.mount(lab.image())
+    os.symlink(target, mount.root / "link")
+    fsync_path(mount.root)
+    mount.crash()
+    with lab.kernel(mount.source) as root:
+        assert os.readlink(os.fsencode(root / "link")) == target
+
+
+def test_we_revoke_logged_blocks_before_they_hold_data(lab):
+    image = lab.image(16 * MIB, block=1024, mke2fs=["-J", "size=4", "-m0"])
+    mount = lab.mount(image)
+    for number in range(100):
+        (mount.root / f"folder{number}").mkdir()
+        (mount.root / f"folder{number}/link").symlink_to("t" * 100)
+    fsync_path(mount.root)
+    run("rm", "-r", *mount.root.glob("folder*"))
+    # Only filling the volume makes sure that the freed blocks are taken.
+    data = noise(16 * MIB)
+    length = 0
+    with opened_across_crash(mount.root / "file") as fd:
+        with fails_with(errno.ENOSPC):
+            while length < len(data):
+                length += os.write(fd, data[length : length + 8192])
+        os.fsync(fd)
+        mount.crash()
+    with lab.kernel(image) as root:
+        assert_holds(root / "file", data[:length])
+    image.assert_clean()
+
+
 @ORPHAN_KINDS
 def test_the_kernels_orphans_are_freed(lab, features):
     image = lab.image(features=features)

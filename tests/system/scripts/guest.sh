@@ -32,7 +32,7 @@ kill_daemon() {
 }
 
 run_programs() {
-	"$PROJECT/tools/lib/workload" "$mnt" /usr/include/linux/netfilter 2
+	"$PROJECT/tools/lib/workload" "$mnt" /usr/include/linux/usb 2
 }
 
 save_tree() {
