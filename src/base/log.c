@@ -1,0 +1,47 @@
+#include "base/log.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <syslog.h>
+
+enum {
+    LINES_PER_WINDOW = 20,
+    WINDOW_S = 5,
+};
+
+static atomic_bool use_syslog;
+
+void log_line(const char *format, ...)
+{
+    char line[1024];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(line, sizeof(line), format, arguments);
+    va_end(arguments);
+
+    /* Paths may hold anything, and must not forge a line or drive a terminal. */
+    for (char *at = line; *at; at++)
+        if ((unsigned char)*at < ' ' || *at == 0x7f)
+            *at = '?';
+
+    if (use_syslog)
+        syslog(LOG_WARNING, "%s", line);
+    else
+        fprintf(stderr, "%s: %s\n", program_invocation_short_name, line);
+}
+
+void log_to_syslog(void)
+{
+    openlog("aiosfs", LOG_PID, LOG_DAEMON);
+    use_syslog = true;
+}
+
+bool log_allowed(void)
+{
+    static _Atomic uint64_t window;
+    static atomic_uint lines;
+    uint64_t now = monotonic_ns() / (WINDOW_S * NS_PER_S);
+    if (atomic_exchange(&window, now) != now)
+        lines = 0;
+    return lines++ < LINES_PER_WINDOW;
+}

@@ -1,0 +1,18 @@
+/* One-line messages: to stderr, or to syslog once the daemon is in the background. */
+#pragma once
+
+#include "base/util.h"
+
+void log_line(const char *format, ...) PRINTF_LIKE(1);
+void log_to_syslog(void);
+
+/* Logs the cause and yields `error`. Callers further up pass the error on without a second line. */
+#define log_failure(error, ...)                                                                    \
+    __extension__({                                                                                \
+        int logged_error = (error);                                                                \
+        log_line(__VA_ARGS__);                                                                     \
+        logged_error;                                                                              \
+    })
+
+/* For messages that a bad disk can repeat without end: false when the caller should keep quiet. */
+bool log_allowed(void);

@@ -1,0 +1,77 @@
+#include "base/util.h"
+
+#include "base/log.h"
+
+#include <sys/random.h>
+
+void assert_failed(const char *condition, const char *file, int line)
+{
+    log_line("bug: %s does not hold at %s:%d", condition, file, line);
+    abort();
+}
+
+static void *or_exit(void *memory)
+{
+    if (!memory) {
+        log_line("out of memory");
+        abort();
+    }
+    return memory;
+}
+
+void *must_alloc(size_t bytes)
+{
+    return or_exit(malloc(bytes ? bytes : 1));
+}
+
+void *must_zalloc(size_t bytes)
+{
+    return or_exit(calloc(1, bytes ? bytes : 1));
+}
+
+void *must_alloc_aligned(size_t alignment, size_t bytes)
+{
+    return or_exit(aligned_alloc(alignment, round_up(bytes, alignment)));
+}
+
+char *must_strdup(const char *text)
+{
+    return or_exit(strdup(text));
+}
+
+void *grow_array(void *array, size_t *capacity, size_t wanted, size_t item_bytes)
+{
+    if (array && wanted <= *capacity)
+        return array;
+    *capacity = max_u64(max_u64(wanted, 4), *capacity * 2);
+    return or_exit(reallocarray(array, *capacity, item_bytes));
+}
+
+uint64_t monotonic_ns(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (uint64_t)now.tv_sec * NS_PER_S + now.tv_nsec;
+}
+
+struct timespec wall_clock(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    return now;
+}
+
+uint32_t random_u32(void)
+{
+    uint32_t value;
+    /* Early in boot there is no entropy yet; callers need only an unlikely value. */
+    if (getrandom(&value, sizeof(value), GRND_NONBLOCK) != sizeof(value))
+        value = (uint32_t)(monotonic_ns() * UINT64_C(2654435761));
+    return value;
+}
+
+bool all_zero(const void *bytes, size_t count)
+{
+    const uint8_t *first = bytes;
+    return count == 0 || (first[0] == 0 && memcmp(first, first + 1, count - 1) == 0);
+}

@@ -1,0 +1,114 @@
+#include "format/group.h"
+
+#include "base/checksum.h"
+
+static bool is_wide(const struct geometry *geometry)
+{
+    return geometry->descriptor_bytes >= EXT2_MIN_DESC_SIZE_64BIT;
+}
+
+static uint16_t descriptor_checksum(const struct geometry *geometry, uint32_t group,
+                                    const void *raw)
+{
+    uint32_t seed = crc32c(geometry->checksum_seed, &group, sizeof(group));
+    return crc32c_without_field(seed, raw, geometry->descriptor_bytes,
+                                offsetof(struct ext4_group_desc, bg_checksum), sizeof(uint16_t));
+}
+
+static const char *check_record(const struct geometry *geometry, uint32_t group,
+                                const struct group_record *record)
+{
+    uint64_t end = geometry->block_count;
+    if (record->block_bitmap >= end || record->inode_bitmap >= end || record->inode_table >= end ||
+        record->inode_table + geometry->inode_table_blocks > end)
+        return "a bitmap or inode table lies outside the volume";
+    if (record->free_blocks > group_block_count(geometry, group) ||
+        record->free_inodes > geometry->inodes_per_group ||
+        record->unused_inodes > geometry->inodes_per_group)
+        return "a count is too large";
+    if (group == 0 && (record->flags & (EXT2_BG_INODE_UNINIT | EXT2_BG_BLOCK_UNINIT)))
+        return "the first group is marked uninitialised";
+    return NULL;
+}
+
+const char *group_record_decode(const struct geometry *geometry, uint32_t group, const void *raw,
+                                struct group_record *record)
+{
+    struct ext4_group_desc disk = {0};
+    memcpy(&disk, raw, min_u64(sizeof(disk), geometry->descriptor_bytes));
+    *record = (struct group_record){
+        .block_bitmap = join_halves(disk.bg_block_bitmap, disk.bg_block_bitmap_hi),
+        .inode_bitmap = join_halves(disk.bg_inode_bitmap, disk.bg_inode_bitmap_hi),
+        .inode_table = join_halves(disk.bg_inode_table, disk.bg_inode_table_hi),
+        .free_blocks = disk.bg_free_blocks_count | (uint32_t)disk.bg_free_blocks_count_hi << 16,
+        .free_inodes = disk.bg_free_inodes_count | (uint32_t)disk.bg_free_inodes_count_hi << 16,
+        .directories = disk.bg_used_dirs_count | (uint32_t)disk.bg_used_dirs_count_hi << 16,
+    };
+    /* "Uninitialised" may be believed only under a checksum. */
+    if (geometry->has_checksums) {
+        if (disk.bg_checksum != descriptor_checksum(geometry, group, raw))
+            return BAD_CHECKSUM;
+        record->flags = disk.bg_flags;
+        record->unused_inodes = disk.bg_itable_unused | (uint32_t)disk.bg_itable_unused_hi << 16;
+        record->block_bitmap_checksum =
+            disk.bg_block_bitmap_csum_lo | (uint32_t)disk.bg_block_bitmap_csum_hi << 16;
+        record->inode_bitmap_checksum =
+            disk.bg_inode_bitmap_csum_lo | (uint32_t)disk.bg_inode_bitmap_csum_hi << 16;
+    }
+    return check_record(geometry, group, record);
+}
+
+void group_record_encode(const struct geometry *geometry, uint32_t group,
+                         const struct group_record *record, void *raw)
+{
+    struct ext4_group_desc *disk = raw;
+    disk->bg_free_blocks_count = record->free_blocks;
+    disk->bg_free_inodes_count = record->free_inodes;
+    disk->bg_used_dirs_count = record->directories;
+    if (is_wide(geometry)) {
+        disk->bg_free_blocks_count_hi = record->free_blocks >> 16;
+        disk->bg_free_inodes_count_hi = record->free_inodes >> 16;
+        disk->bg_used_dirs_count_hi = record->directories >> 16;
+    }
+    if (!geometry->has_checksums)
+        return;
+    disk->bg_flags = record->flags;
+    disk->bg_itable_unused = record->unused_inodes;
+    disk->bg_block_bitmap_csum_lo = record->block_bitmap_checksum;
+    disk->bg_inode_bitmap_csum_lo = record->inode_bitmap_checksum;
+    if (is_wide(geometry)) {
+        disk->bg_itable_unused_hi = record->unused_inodes >> 16;
+        disk->bg_block_bitmap_csum_hi = record->block_bitmap_checksum >> 16;
+        disk->bg_inode_bitmap_csum_hi = record->inode_bitmap_checksum >> 16;
+    }
+    disk->bg_checksum = descriptor_checksum(geometry, group, raw);
+}
+
+uint32_t group_bitmap_checksum(const struct geometry *geometry, const uint8_t *bitmap,
+                               uint32_t bits)
+{
+    if (!geometry->has_checksums)
+        return 0;
+    uint32_t sum = crc32c(geometry->checksum_seed, bitmap, bits / 8);
+    return is_wide(geometry) ? sum : (uint16_t)sum;
+}
+
+uint32_t group_block_count(const struct geometry *geometry, uint32_t group)
+{
+    return min_u64(geometry->blocks_per_group,
+                   geometry->block_count - group_first_block(geometry, group));
+}
+
+static bool is_power_of(uint32_t value, uint32_t base)
+{
+    while (value % base == 0)
+        value /= base;
+    return value == 1;
+}
+
+uint32_t group_backup_blocks(const struct geometry *geometry, uint32_t group)
+{
+    bool has_backup = !geometry->has_sparse_super || group == 0 || is_power_of(group, 3) ||
+                      is_power_of(group, 5) || is_power_of(group, 7);
+    return has_backup ? 1 + geometry->descriptor_blocks + geometry->reserved_descriptor_blocks : 0;
+}

@@ -1,0 +1,84 @@
+/* The blocks of a jbd2 log. All of it is big-endian. */
+#pragma once
+
+#include "format/ext4.h"
+
+#define JBD2_MAGIC 0xc03b3998U
+
+enum jbd2_block_type {
+    JBD2_NOT_OURS = 0,
+    JBD2_DESCRIPTOR = 1,
+    JBD2_COMMIT = 2,
+    JBD2_SUPER_V1 = 3,
+    JBD2_SUPER_V2 = 4,
+    JBD2_REVOKE = 5,
+};
+
+enum {
+    JBD2_COMPAT_CHECKSUM = 1,
+
+    JBD2_INCOMPAT_REVOKE = 1,
+    JBD2_INCOMPAT_64BIT = 2,
+    JBD2_INCOMPAT_ASYNC_COMMIT = 4,
+    JBD2_INCOMPAT_CSUM_V2 = 8,
+    JBD2_INCOMPAT_CSUM_V3 = 16,
+    JBD2_INCOMPAT_KNOWN = 31,
+
+    JBD2_MIN_BLOCKS = 1024,
+};
+
+/* The journal's superblock, which also says how every other block is laid out. */
+struct jbd2_super {
+    uint32_t block_bytes;
+    uint32_t end; /* the log's blocks are [first, end) */
+    uint32_t first;
+    uint32_t sequence; /* of the transaction at `start` */
+    uint32_t start;    /* 0 when the log is empty */
+    int32_t error;
+    uint32_t compat;
+    uint32_t incompat;
+    uint32_t seed;
+    uint8_t uuid[16];
+};
+
+struct jbd2_tag {
+    uint64_t pblk;
+    uint32_t checksum;
+    bool is_escaped;
+};
+
+const char *jbd2_super_decode(const uint8_t *block, struct jbd2_super *super);
+/* Updates the block that it was decoded from. */
+void jbd2_super_encode(const struct jbd2_super *super, uint8_t *block);
+
+/* JBD2_NOT_OURS unless the block belongs to that transaction. */
+enum jbd2_block_type jbd2_block_type(const uint8_t *block, uint32_t sequence);
+/* For descriptor and revoke blocks. */
+bool jbd2_tail_checksum_ok(const struct jbd2_super *super, const uint8_t *block);
+
+/* Hides a leading magic number in a block that is about to be logged. True if there was one. */
+bool jbd2_escape(uint8_t *block);
+void jbd2_unescape(uint8_t *block);
+/* Over the escaped block; 0 without per-block checksums. */
+uint32_t jbd2_tag_checksum(const struct jbd2_super *super, uint32_t sequence, const uint8_t *block);
+
+unsigned jbd2_tags_per_descriptor(const struct jbd2_super *super);
+void jbd2_descriptor_encode(const struct jbd2_super *super, uint32_t sequence,
+                            const struct jbd2_tag *tags, unsigned count, uint8_t *block);
+/* Start `*cursor` at 0. False after the last tag. */
+bool jbd2_descriptor_next(const struct jbd2_super *super, const uint8_t *block, size_t *cursor,
+                          struct jbd2_tag *tag);
+
+unsigned jbd2_revokes_per_block(const struct jbd2_super *super);
+void jbd2_revoke_encode(const struct jbd2_super *super, uint32_t sequence, const uint64_t *pblks,
+                        unsigned count, uint8_t *block);
+/* -1 if the block's length is impossible. */
+int jbd2_revoke_count(const struct jbd2_super *super, const uint8_t *block);
+uint64_t jbd2_revoke_get(const struct jbd2_super *super, const uint8_t *block, unsigned index);
+
+void jbd2_commit_encode(const struct jbd2_super *super, uint32_t sequence, struct timespec time,
+                        uint8_t *block);
+/* `whole_sum` is the CRC of the transaction's descriptors and data, for JBD2_COMPAT_CHECKSUM. */
+bool jbd2_commit_checksum_ok(const struct jbd2_super *super, const uint8_t *block,
+                             uint32_t whole_sum);
+uint64_t jbd2_commit_seconds(const uint8_t *block);

@@ -1,0 +1,160 @@
+#include "format/superblock.h"
+
+#include "base/checksum.h"
+
+#include <limits.h>
+
+const char BAD_CHECKSUM[] = "bad checksum";
+
+enum {
+    MAX_DESCRIPTOR_BYTES = 1024,
+};
+
+static bool has_checksums(const struct ext2_super_block *super)
+{
+    return super->s_feature_ro_compat & EXT4_FEATURE_RO_COMPAT_METADATA_CSUM;
+}
+
+static uint32_t checksum(const struct ext2_super_block *super)
+{
+    return crc32c(~0U, super, offsetof(struct ext2_super_block, s_checksum));
+}
+
+bool superblock_has_magic(const struct ext2_super_block *super)
+{
+    return super->s_magic == EXT2_SUPER_MAGIC;
+}
+
+bool superblock_checksum_ok(const struct ext2_super_block *super)
+{
+    return !has_checksums(super) || super->s_checksum == checksum(super);
+}
+
+void superblock_seal(struct ext2_super_block *super)
+{
+    if (has_checksums(super))
+        super->s_checksum = checksum(super);
+}
+
+static void parse_features(const struct ext2_super_block *super, struct geometry *geometry)
+{
+    geometry->has_checksums = has_checksums(super);
+    geometry->has_64bit = super->s_feature_incompat & EXT4_FEATURE_INCOMPAT_64BIT;
+    geometry->has_sparse_super = super->s_feature_ro_compat & EXT2_FEATURE_RO_COMPAT_SPARSE_SUPER;
+    geometry->has_dir_index = super->s_feature_compat & EXT2_FEATURE_COMPAT_DIR_INDEX;
+    geometry->has_dir_nlink = super->s_feature_ro_compat & EXT4_FEATURE_RO_COMPAT_DIR_NLINK;
+    geometry->has_huge_file = super->s_feature_ro_compat & EXT4_FEATURE_RO_COMPAT_HUGE_FILE;
+    geometry->has_xattrs = super->s_feature_compat & EXT2_FEATURE_COMPAT_EXT_ATTR;
+
+    geometry->checksum_seed = super->s_feature_incompat & EXT4_FEATURE_INCOMPAT_CSUM_SEED
+                                  ? super->s_checksum_seed
+                                  : crc32c(~0U, super->s_uuid, sizeof(super->s_uuid));
+    memcpy(geometry->hash_seed, super->s_hash_seed, sizeof(geometry->hash_seed));
+    geometry->default_hash = super->s_def_hash_version;
+    /* With neither flag, the kernel goes by the machine's `char`. */
+    geometry->hash_is_unsigned = (super->s_flags & EXT2_FLAGS_UNSIGNED_HASH) ||
+                                 (!(super->s_flags & EXT2_FLAGS_SIGNED_HASH) && CHAR_MIN == 0);
+}
+
+static const char *parse_groups(const struct ext2_super_block *super, struct geometry *geometry)
+{
+    bool wide = geometry->has_64bit;
+    geometry->block_count = join_halves(super->s_blocks_count, wide ? super->s_blocks_count_hi : 0);
+    geometry->root_only_blocks =
+        min_u64(join_halves(super->s_r_blocks_count, wide ? super->s_r_blocks_count_hi : 0),
+                geometry->block_count);
+    geometry->first_data_block = super->s_first_data_block;
+    geometry->blocks_per_group = super->s_blocks_per_group;
+    geometry->descriptor_bytes = wide ? super->s_desc_size : EXT2_MIN_DESC_SIZE;
+    geometry->reserved_descriptor_blocks = super->s_reserved_gdt_blocks;
+
+    if (geometry->first_data_block != superblock_pblk(geometry))
+        return "bad first data block";
+    if (geometry->block_count <= geometry->first_data_block || geometry->block_count >> 48)
+        return "bad block count";
+    if (geometry->blocks_per_group < 8 || geometry->blocks_per_group % 8 != 0 ||
+        geometry->blocks_per_group > geometry->block_bytes * 8)
+        return "bad number of blocks per group";
+    if (!is_power_of_two(geometry->descriptor_bytes) ||
+        geometry->descriptor_bytes > MAX_DESCRIPTOR_BYTES ||
+        (wide && geometry->descriptor_bytes < EXT2_MIN_DESC_SIZE_64BIT))
+        return "bad descriptor size";
+
+    uint64_t groups = div_round_up(geometry->block_count - geometry->first_data_block,
+                                   geometry->blocks_per_group);
+    uint64_t table_blocks =
+        div_round_up(groups * geometry->descriptor_bytes, geometry->block_bytes);
+    if (groups > UINT32_MAX ||
+        1 + table_blocks + geometry->reserved_descriptor_blocks > geometry->blocks_per_group)
+        return "the descriptors do not fit in a group";
+    geometry->group_count = groups;
+    geometry->descriptor_blocks = table_blocks;
+
+    bool is_flexible = (super->s_feature_incompat & EXT4_FEATURE_INCOMPAT_FLEX_BG) &&
+                       super->s_log_groups_per_flex < 31;
+    geometry->groups_per_flex = is_flexible ? 1U << super->s_log_groups_per_flex : 1;
+    return NULL;
+}
+
+static const char *parse_inodes(const struct ext2_super_block *super, struct geometry *geometry)
+{
+    bool is_original = super->s_rev_level == EXT2_GOOD_OLD_REV;
+    geometry->inode_count = super->s_inodes_count;
+    geometry->inodes_per_group = super->s_inodes_per_group;
+    geometry->inode_bytes = is_original ? EXT2_GOOD_OLD_INODE_SIZE : super->s_inode_size;
+    geometry->first_user_ino = is_original ? EXT2_GOOD_OLD_FIRST_INO : super->s_first_ino;
+
+    if (!is_power_of_two(geometry->inode_bytes) || geometry->inode_bytes > geometry->block_bytes ||
+        geometry->inode_bytes < EXT2_GOOD_OLD_INODE_SIZE)
+        return "bad inode size";
+    if (geometry->inodes_per_group < 8 || geometry->inodes_per_group % 8 != 0 ||
+        geometry->inodes_per_group > geometry->block_bytes * 8)
+        return "bad number of inodes per group";
+    if ((uint64_t)geometry->inodes_per_group * geometry->group_count != geometry->inode_count)
+        return "bad inode count";
+    if (geometry->first_user_ino < EXT2_GOOD_OLD_FIRST_INO ||
+        geometry->first_user_ino > geometry->inode_count)
+        return "bad first inode";
+    geometry->inode_table_blocks = div_round_up(
+        (uint64_t)geometry->inodes_per_group * geometry->inode_bytes, geometry->block_bytes);
+
+    uint32_t room = geometry->inode_bytes - EXT2_GOOD_OLD_INODE_SIZE;
+    uint32_t known = sizeof(struct ext2_inode_large) - EXT2_GOOD_OLD_INODE_SIZE;
+    uint32_t wanted = max_u64(super->s_want_extra_isize, super->s_min_extra_isize);
+    bool is_sane = wanted >= known && wanted <= room && wanted % 4 == 0;
+    geometry->new_inode_extra_bytes = is_sane ? wanted : min_u64(known, room);
+    return NULL;
+}
+
+static uint64_t max_file_bytes(const struct ext2_super_block *super,
+                               const struct geometry *geometry)
+{
+    if (!(super->s_feature_ro_compat & EXT2_FEATURE_RO_COMPAT_LARGE_FILE))
+        return INT32_MAX;
+    /* Without huge_file, i_blocks must hold the file and its tree in 32 bits of sectors. */
+    if (!geometry->has_huge_file)
+        return 2000 * GIB;
+    return (uint64_t)UINT32_MAX << geometry->block_shift;
+}
+
+const char *superblock_parse(const struct ext2_super_block *super, struct geometry *geometry)
+{
+    *geometry = (struct geometry){0};
+    if (!superblock_has_magic(super))
+        return "bad magic number";
+    if (super->s_rev_level > EXT2_DYNAMIC_REV)
+        return "unknown revision";
+    if (super->s_log_block_size > EXT2_MAX_BLOCK_LOG_SIZE - EXT2_MIN_BLOCK_LOG_SIZE)
+        return "bad block size";
+    geometry->block_shift = EXT2_MIN_BLOCK_LOG_SIZE + super->s_log_block_size;
+    geometry->block_bytes = 1U << geometry->block_shift;
+
+    parse_features(super, geometry);
+    if (geometry->has_checksums && super->s_checksum_type != EXT2_CRC32C_CHKSUM)
+        return "unknown checksum type";
+    if (geometry->has_dir_index && geometry->default_hash > EXT2_HASH_TEA)
+        return "unknown directory hash";
+    geometry->max_file_bytes = max_file_bytes(super, geometry);
+    const char *problem = parse_groups(super, geometry);
+    return problem ? problem : parse_inodes(super, geometry);
+}

@@ -1,0 +1,59 @@
+/* The superblock, and the geometry that follows from it. */
+#pragma once
+
+#include "format/ext4.h"
+
+enum {
+    SUPERBLOCK_AT = 1024,
+    SUPERBLOCK_BYTES = 1024,
+};
+
+/* Fixed for the life of a mount. */
+struct geometry {
+    uint32_t block_bytes;
+    uint32_t block_shift;
+    uint64_t block_count;
+    uint64_t root_only_blocks;
+    uint32_t first_data_block;
+    uint32_t blocks_per_group;
+    uint32_t group_count;
+    uint32_t groups_per_flex;
+    uint32_t descriptor_bytes;
+    uint32_t descriptor_blocks;
+    uint32_t reserved_descriptor_blocks;
+    uint32_t inode_count;
+    uint32_t inodes_per_group;
+    uint32_t inode_bytes;
+    uint32_t inode_table_blocks;
+    uint32_t first_user_ino;
+    uint32_t new_inode_extra_bytes;
+    uint64_t max_file_bytes;
+    uint32_t checksum_seed;
+    uint32_t hash_seed[4];
+    uint8_t default_hash;
+    bool hash_is_unsigned;
+    bool has_checksums;
+    bool has_64bit;
+    bool has_sparse_super;
+    bool has_dir_index;
+    bool has_dir_nlink;
+    bool has_huge_file;
+    bool has_xattrs;
+};
+
+bool superblock_has_magic(const struct ext2_super_block *super);
+bool superblock_checksum_ok(const struct ext2_super_block *super);
+void superblock_seal(struct ext2_super_block *super);
+/* Checks everything but the checksum. */
+const char *superblock_parse(const struct ext2_super_block *super, struct geometry *geometry);
+
+static inline uint64_t superblock_pblk(const struct geometry *geometry)
+{
+    return SUPERBLOCK_AT / geometry->block_bytes;
+}
+
+static inline struct ext2_super_block *superblock_in(const struct geometry *geometry,
+                                                     uint8_t *block)
+{
+    return (struct ext2_super_block *)(block + SUPERBLOCK_AT % geometry->block_bytes);
+}

@@ -1,0 +1,42 @@
+/*
+ * A worker's io_uring, shared by FUSE and the device. Only its own thread may touch it.
+ *
+ * Linux 6.12 can read a deferred uring_cmd from its submission slot long after the submit, and so
+ * send whatever the slot holds by then. Slots are therefore not used in rotation: an operation
+ * owns one until its completion, and the ring's index array points the kernel to it.
+ */
+#pragma once
+
+#include "base/util.h"
+
+#include <liburing.h>
+
+enum {
+    /* Users keep their operations in flight within their shares. */
+    RING_DEVICE_SLOTS = 128,
+    RING_FUSE_SLOTS = 376,
+    RING_SLOTS = 512,
+};
+
+struct ring_op {
+    /* Runs in the worker's loop, outside any fiber: it must not suspend. */
+    void (*done)(struct ring_op *op, int result);
+};
+
+struct ring {
+    struct io_uring uring;
+    struct ring_op *owners[RING_SLOTS];
+    uint16_t free_slots[RING_SLOTS];
+    unsigned free_count;
+};
+
+int ring_open(struct ring *ring);
+void ring_close(struct ring *ring);
+
+/* Queues a zeroed 128-byte entry for the caller to fill. Leave `user_data` alone; never link. */
+struct io_uring_sqe *ring_prepare(struct ring *ring, struct ring_op *op);
+void ring_submit(struct ring *ring);
+/* Submits what is queued and runs the completions that have arrived. Returns how many. */
+unsigned ring_reap(struct ring *ring);
+/* Sleeps until a completion arrives or the deadline passes. */
+void ring_wait(struct ring *ring, uint64_t deadline_ns);

@@ -1,0 +1,227 @@
+#include "sched/worker.h"
+
+#include "base/log.h"
+
+#include <poll.h>
+#include <sched.h>
+#include <semaphore.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+/* Waking a sleeping thread costs about as much as a fast device's whole read. */
+#define SPIN_FOR_DEVICE_NS (200 * NS_PER_US)
+#define SPIN_FOR_REQUEST_NS (50 * NS_PER_US)
+
+static _Thread_local struct worker *this_worker;
+
+struct worker *worker_self(void)
+{
+    return this_worker;
+}
+
+void worker_nudge(struct worker *worker)
+{
+    /* Pairs with sleep_until(): either it sees the mail, or we see it asleep. */
+    worker->has_mail = true;
+    if (worker->is_asleep && atomic_exchange(&worker->is_asleep, false))
+        eventfd_write(worker->doorbell_fd, 1);
+}
+
+void worker_enqueue(struct worker *worker, struct fiber *fiber)
+{
+    if (worker == this_worker) {
+        TAILQ_INSERT_TAIL(&worker->ready, fiber, run_link);
+        return;
+    }
+    pthread_mutex_lock(&worker->inbox_mutex);
+    TAILQ_INSERT_TAIL(&worker->inbox, fiber, run_link);
+    pthread_mutex_unlock(&worker->inbox_mutex);
+    worker_nudge(worker);
+}
+
+static bool collect_mail(struct worker *worker)
+{
+    if (!worker->has_mail)
+        return false;
+    worker->has_mail = false;
+    pthread_mutex_lock(&worker->inbox_mutex);
+    TAILQ_CONCAT(&worker->ready, &worker->inbox, run_link);
+    pthread_mutex_unlock(&worker->inbox_mutex);
+    return true;
+}
+
+/* Runs only those ready now, so that a fiber which keeps yielding starves no I/O. */
+static bool run_ready_fibers(struct worker *worker)
+{
+    struct fiber *last = TAILQ_LAST(&worker->ready, fiber_queue);
+    for (struct fiber *fiber = NULL; fiber != last;) {
+        fiber = TAILQ_FIRST(&worker->ready);
+        TAILQ_REMOVE(&worker->ready, fiber, run_link);
+        fiber_resume(fiber);
+    }
+    return last != NULL;
+}
+
+/* Returns the next deadline. Only a few chores ever hold a timer, so a list will do. */
+static uint64_t fire_timers(struct worker *worker, uint64_t now_ns)
+{
+    uint64_t next_ns = NO_DEADLINE;
+    struct fiber *fiber;
+    TAILQ_FOREACH (fiber, &worker->timers, timer_link) {
+        if (fiber->deadline_ns <= now_ns)
+            fiber_wake(fiber);
+        next_ns = min_u64(next_ns, fiber->deadline_ns);
+    }
+    return next_ns;
+}
+
+static void doorbell_rang(struct ring_op *op, int result UNUSED)
+{
+    struct worker *worker = CONTAINER_OF(op, struct worker, doorbell);
+    eventfd_t rings;
+    eventfd_read(worker->doorbell_fd, &rings);
+    worker->doorbell_armed = false;
+}
+
+static void sleep_until(struct worker *worker, uint64_t deadline_ns)
+{
+    if (!worker->doorbell_armed) {
+        worker->doorbell_armed = true;
+        io_uring_prep_poll_add(ring_prepare(&worker->ring, &worker->doorbell), worker->doorbell_fd,
+                               POLLIN);
+    }
+    if (worker->poller)
+        worker->poller->before_sleep(worker->poller);
+    worker->is_asleep = true;
+    if (!worker->has_mail && !worker->should_stop)
+        ring_wait(&worker->ring, deadline_ns);
+    worker->is_asleep = false;
+}
+
+static bool should_spin(struct worker *worker, uint64_t idle_ns)
+{
+    if (worker->sched->config.poll == POLL_OFF)
+        return false;
+    if (worker->device_requests > 0)
+        return idle_ns < SPIN_FOR_DEVICE_NS;
+    return idle_ns < SPIN_FOR_REQUEST_NS && worker->poller &&
+           worker->poller->is_hot(worker->poller);
+}
+
+static void run_loop(struct worker *worker)
+{
+    uint64_t last_work_ns = 0;
+    while (!worker->should_stop) {
+        bool worked = collect_mail(worker);
+        worked |= run_ready_fibers(worker);
+        worked |= ring_reap(&worker->ring) > 0;
+        if (worker->poller)
+            worked |= worker->poller->poll(worker->poller);
+
+        uint64_t now_ns = monotonic_ns();
+        uint64_t deadline_ns = fire_timers(worker, now_ns);
+        if (worked || !TAILQ_EMPTY(&worker->ready))
+            last_work_ns = now_ns;
+        else if (should_spin(worker, now_ns - last_work_ns))
+            sched_yield(); /* the client or a loop device's thread may need this CPU */
+        else
+            sleep_until(worker, deadline_ns);
+    }
+}
+
+struct launch {
+    struct worker *worker;
+    sem_t started;
+    int error;
+};
+
+static void *worker_main(void *argument)
+{
+    struct launch *launch = argument;
+    struct worker *worker = this_worker = launch->worker;
+    pthread_setname_np(pthread_self(), "aiosfs-worker");
+    context_adopt_thread(&worker->context);
+    int err = launch->error = ring_open(&worker->ring);
+    sem_post(&launch->started);
+    if (!err) {
+        run_loop(worker);
+        ring_close(&worker->ring);
+    }
+    return NULL;
+}
+
+static int start_worker(struct sched *sched, unsigned index)
+{
+    struct worker *worker = &sched->workers[index];
+    worker->sched = sched;
+    worker->index = index;
+    worker->yield_state = sched->config.yield_seed + index;
+    worker->doorbell.done = doorbell_rang;
+    TAILQ_INIT(&worker->ready);
+    TAILQ_INIT(&worker->timers);
+    TAILQ_INIT(&worker->inbox);
+    pthread_mutex_init(&worker->inbox_mutex, NULL);
+    worker->doorbell_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    if (worker->doorbell_fd < 0)
+        return -errno;
+
+    struct launch launch = {.worker = worker};
+    sem_init(&launch.started, 0, 0);
+    int err = -pthread_create(&worker->thread, NULL, worker_main, &launch);
+    if (!err) {
+        while (sem_wait(&launch.started) != 0)
+            continue;
+        err = launch.error;
+        if (err)
+            pthread_join(worker->thread, NULL);
+    }
+    if (err)
+        close(worker->doorbell_fd);
+    return err;
+}
+
+int sched_start(const struct sched_config *config, struct sched **started)
+{
+    struct sched *sched = must_zalloc(sizeof(*sched));
+    sched->config = *config;
+    sched->workers = must_zalloc(config->workers * sizeof(struct worker));
+    for (unsigned index = 0; index < config->workers; index++) {
+        int err = start_worker(sched, index);
+        if (err) {
+            sched->config.workers = index;
+            sched_stop(sched);
+            return log_failure(err,
+                               "cannot start an io_uring worker: %s; it needs Linux 5.19 or "
+                               "later with io_uring allowed",
+                               strerror(-err));
+        }
+    }
+    *started = sched;
+    return 0;
+}
+
+void sched_stop(struct sched *sched)
+{
+    for (unsigned index = 0; index < sched->config.workers; index++) {
+        sched->workers[index].should_stop = true;
+        worker_nudge(&sched->workers[index]);
+    }
+    for (unsigned index = 0; index < sched->config.workers; index++)
+        pthread_join(sched->workers[index].thread, NULL);
+    for (unsigned index = 0; index < sched->config.workers; index++) {
+        struct worker *worker = &sched->workers[index];
+        while (!SLIST_EMPTY(&worker->all_fibers)) {
+            struct fiber *fiber = SLIST_FIRST(&worker->all_fibers);
+            SLIST_REMOVE_HEAD(&worker->all_fibers, all_link);
+            fiber_destroy(fiber);
+        }
+        close(worker->doorbell_fd);
+    }
+    free(sched->workers);
+    free(sched);
+}
+
+struct worker *sched_background_worker(struct sched *sched)
+{
+    return &sched->workers[sched->config.workers - 1];
+}

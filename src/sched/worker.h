@@ -1,0 +1,83 @@
+/* Workers: one thread each, running fibers and their own ring, and spinning briefly before sleep.
+ */
+#pragma once
+
+#include "sched/fiber.h"
+#include "sched/ring.h"
+
+#include <pthread.h>
+
+enum {
+    MAX_WORKERS = 256
+};
+
+enum poll_mode {
+    POLL_HYBRID,
+    POLL_OFF,
+};
+
+struct sched_config {
+    unsigned workers;
+    enum poll_mode poll;
+    unsigned yield_seed; /* tests only; see fiber_maybe_yield() */
+};
+
+/* A source of work that a worker checks on each turn of its loop. */
+struct poller {
+    /* True if it found work. */
+    bool (*poll)(struct poller *poller);
+    /* Whether more work is likely enough to spin for. */
+    bool (*is_hot)(struct poller *poller);
+    /* Arranges for new work to complete something on the ring. */
+    void (*before_sleep)(struct poller *poller);
+};
+
+TAILQ_HEAD(fiber_queue, fiber);
+
+/* Private to the worker's thread, except where noted. */
+struct worker {
+    struct sched *sched;
+    unsigned index;
+    pthread_t thread;
+    struct ring ring;
+    struct context context;
+    struct poller *poller;
+    unsigned device_requests; /* in flight */
+    unsigned yield_state;
+    struct fiber_queue ready;
+    struct fiber_queue timers;
+    SLIST_HEAD(, fiber) idle_fibers;
+    SLIST_HEAD(, fiber) all_fibers;
+
+    /* How other threads reach it. */
+    pthread_mutex_t inbox_mutex;
+    struct fiber_queue inbox;
+    atomic_bool has_mail;
+    atomic_bool is_asleep;
+    atomic_bool should_stop;
+    int doorbell_fd;
+    struct ring_op doorbell;
+    bool doorbell_armed;
+};
+
+struct sched {
+    struct sched_config config;
+    struct worker *workers;
+};
+
+int sched_start(const struct sched_config *config, struct sched **started);
+/* Every fiber must have finished. */
+void sched_stop(struct sched *sched);
+
+/* Runs `call` in a fiber on that worker and waits for it. For plain threads and fibers alike. */
+int sched_call(struct sched *sched, unsigned worker_index, int (*call)(void *), void *argument);
+/* Logs every fiber that is waiting, and for what. */
+void sched_dump(struct sched *sched);
+/* Where long-lived chores run: away from worker 0, which takes requests first. */
+struct worker *sched_background_worker(struct sched *sched);
+
+/* NULL outside a worker. */
+struct worker *worker_self(void);
+void worker_enqueue(struct worker *worker, struct fiber *fiber);
+/* Makes the worker take another turn of its loop. Any thread may call it. */
+void worker_nudge(struct worker *worker);
