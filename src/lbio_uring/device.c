@@ -1,0 +1,131 @@
+#include "lbio_uring/device.h"
+
+#include "lbio_uring/lbio.h"
+#include "lbio_uring/overlay.h"
+
+#include <unistd.h>
+
+struct device *device_create(struct sched *sched, const char *path)
+{
+    struct device *device = must_zalloc(sizeof(*device));
+    device->sched = sched;
+    device->path = must_strdup(path);
+    device->fd = -1;
+    device->lba_bytes = 512;
+    device->max_request_bytes = MIB;
+    device->max_segments = UINT32_MAX;
+    device->has_volatile_cache = true;
+    device->queues = lbio_queues_create(sched->config.workers);
+    return device;
+}
+
+void device_close(struct device *device)
+{
+    if (device->backend && device->backend->close)
+        device->backend->close(device);
+    if (device->fd >= 0)
+        close(device->fd);
+    for (unsigned i = 0; i < device->claim_count; i++)
+        close(device->claim_fds[i]);
+    overlay_destroy(device->overlay);
+    free(device->queues);
+    free(device->path);
+    free(device);
+}
+
+static int register_on_own_ring(void *argument)
+{
+    struct device *device = argument;
+    size_t count = div_round_up(device->fixed_bytes, FIXED_BUFFER_BYTES);
+    struct iovec *pieces = must_alloc(count * sizeof(*pieces));
+    for (size_t i = 0; i < count; i++) {
+        size_t offset = i * FIXED_BUFFER_BYTES;
+        pieces[i].iov_base = device->fixed_base + offset;
+        pieces[i].iov_len = min_u64(FIXED_BUFFER_BYTES, device->fixed_bytes - offset);
+    }
+    int err = io_uring_register_buffers(&worker_self()->ring.uring, pieces, count);
+    free(pieces);
+    return err;
+}
+
+static int unregister_on_own_ring(void *argument UNUSED)
+{
+    return io_uring_unregister_buffers(&worker_self()->ring.uring);
+}
+
+void device_register_memory(struct device *device, void *base, size_t bytes)
+{
+    if (!device->backend->uses_ring)
+        return;
+    device->fixed_base = base;
+    device->fixed_bytes = bytes;
+    for (unsigned index = 0; index < device->sched->config.workers; index++) {
+        if (sched_call(device->sched, index, register_on_own_ring, device) != 0) {
+            device_unregister_memory(device);
+            return;
+        }
+    }
+    device->use_fixed_buffers = true;
+}
+
+void device_unregister_memory(struct device *device)
+{
+    if (!device->fixed_base)
+        return;
+    device->use_fixed_buffers = false;
+    for (unsigned index = 0; index < device->sched->config.workers; index++)
+        sched_call(device->sched, index, unregister_on_own_ring, NULL);
+    device->fixed_base = NULL;
+}
+
+static int transfer(struct device *device, enum io_op op, uint64_t offset, const void *buffer,
+                    size_t bytes)
+{
+    struct io_batch batch;
+    io_batch_begin(&batch, device, op);
+    io_batch_add(&batch, offset, buffer, bytes);
+    return io_batch_wait(&batch);
+}
+
+int device_read(struct device *device, uint64_t offset, void *buffer, size_t bytes)
+{
+    return transfer(device, IO_READ, offset, buffer, bytes);
+}
+
+int device_write_fua(struct device *device, uint64_t offset, const void *buffer, size_t bytes)
+{
+    return transfer(device, IO_WRITE_FUA, offset, buffer, bytes);
+}
+
+uint64_t device_flush_ticket(struct device *device)
+{
+    return device->flushes_started + 1;
+}
+
+int device_flush_through(struct device *device, uint64_t ticket)
+{
+    if (!device->has_volatile_cache || device->read_only)
+        return 0;
+    pthread_mutex_lock(&device->flush_mutex);
+    while (device->flushes_done < ticket && !device->flush_error) {
+        if (device->flushes_started > device->flushes_done) {
+            waitq_wait(&device->flush_ended, &device->flush_mutex, "another's flush");
+            continue;
+        }
+        device->flushes_started++;
+        pthread_mutex_unlock(&device->flush_mutex);
+        int err = lbio_flush(device);
+        pthread_mutex_lock(&device->flush_mutex);
+        device->flush_error = err;
+        device->flushes_done++;
+        waitq_wake_all(&device->flush_ended);
+    }
+    int err = device->flush_error;
+    pthread_mutex_unlock(&device->flush_mutex);
+    return err;
+}
+
+int device_flush(struct device *device)
+{
+    return device_flush_through(device, device_flush_ticket(device));
+}

@@ -1,0 +1,248 @@
+#include "lbio_uring/lbio.h"
+
+#include "base/counters.h"
+#include "base/log.h"
+#include "lbio_uring/overlay.h"
+
+enum {
+    SEGMENT_BYTES = 4096,
+    MAX_RETRIES = 4,
+};
+
+struct tag_waiter {
+    struct fiber *fiber;
+    struct lbio *granted;
+    STAILQ_ENTRY(tag_waiter) link;
+};
+
+struct lbio_queue {
+    struct lbio requests[LBIO_TAGS];
+    uint16_t free_tags[LBIO_TAGS];
+    unsigned free_count;
+    STAILQ_HEAD(, tag_waiter) waiters;
+};
+
+struct lbio_queue *lbio_queues_create(unsigned workers)
+{
+    struct lbio_queue *queues = must_zalloc(workers * sizeof(*queues));
+    for (struct lbio_queue *queue = queues; queue < queues + workers; queue++) {
+        for (unsigned tag = 0; tag < LBIO_TAGS; tag++)
+            queue->free_tags[queue->free_count++] = LBIO_TAGS - 1 - tag;
+        STAILQ_INIT(&queue->waiters);
+    }
+    return queues;
+}
+
+static void unplug(struct device *device)
+{
+    if (device->backend->unplug)
+        device->backend->unplug(device);
+}
+
+static struct lbio *take_tag(struct device *device)
+{
+    struct lbio_queue *queue = &device->queues[worker_self()->index];
+    if (queue->free_count > 0)
+        return &queue->requests[queue->free_tags[--queue->free_count]];
+
+    struct tag_waiter waiter = {.fiber = fiber_self()};
+    STAILQ_INSERT_TAIL(&queue->waiters, &waiter, link);
+    unplug(device);
+    while (!waiter.granted)
+        fiber_park("a free tag");
+    return waiter.granted;
+}
+
+static void return_tag(struct lbio *request)
+{
+    struct lbio_queue *queue = &request->device->queues[worker_self()->index];
+    struct tag_waiter *waiter = STAILQ_FIRST(&queue->waiters);
+    if (!waiter) {
+        queue->free_tags[queue->free_count++] = request - queue->requests;
+        return;
+    }
+    STAILQ_REMOVE_HEAD(&queue->waiters, link);
+    waiter->granted = request;
+    fiber_wake(waiter->fiber);
+}
+
+static void begin_request(struct io_batch *batch, uint64_t offset)
+{
+    struct lbio *request = take_tag(batch->device);
+    memset(request, 0, offsetof(struct lbio, vectors));
+    request->device = batch->device;
+    request->batch = batch;
+    request->op = batch->op;
+    request->offset = offset;
+    if (request->op == IO_WRITE_FUA && !batch->device->has_volatile_cache)
+        request->op = IO_WRITE;
+    batch->growing = request;
+    batch->pending++;
+}
+
+static void count_request(const struct lbio *request)
+{
+    if (request->op == IO_READ) {
+        COUNT(device_reads, 1);
+        COUNT(device_read_bytes, request->bytes);
+    } else if (request->op == IO_FLUSH) {
+        COUNT(device_flushes, 1);
+    } else {
+        COUNT(device_writes, 1);
+        COUNT(device_fua_writes, request->op == IO_WRITE_FUA);
+        COUNT(device_written_bytes, request->bytes);
+    }
+}
+
+static void start_growing_request(struct io_batch *batch)
+{
+    struct lbio *request = batch->growing;
+    struct device *device = batch->device;
+    if (!request)
+        return;
+    batch->growing = NULL;
+    worker_self()->device_requests++;
+
+    /* Passthrough has no other guard against leaving a partition, or writing under `ro`. */
+    if (request->offset > device->size_bytes ||
+        request->bytes > device->size_bytes - request->offset) {
+        lbio_complete(request, -ENXIO);
+    } else if (request->op != IO_READ && device->read_only) {
+        lbio_complete(request, device->overlay ? overlay_absorb(device->overlay, request) : -EROFS);
+    } else {
+        count_request(request);
+        device->backend->start(request);
+    }
+}
+
+/* Appends a piece that lies within one memory page, if the request can take it. */
+static bool try_append(struct lbio *request, uint64_t offset, const uint8_t *piece, size_t bytes)
+{
+    struct iovec *next = &request->vectors[request->vector_count];
+    bool adjoins =
+        request->vector_count && (uint8_t *)next[-1].iov_base + next[-1].iov_len == piece;
+    bool is_new_segment = !adjoins || (uintptr_t)piece % SEGMENT_BYTES == 0;
+    if (offset != request->offset + request->bytes ||
+        request->bytes + bytes > request->device->max_request_bytes ||
+        (is_new_segment && request->segments == request->device->max_segments) ||
+        (!adjoins && request->vector_count == LBIO_MAX_VECTORS))
+        return false;
+
+    if (adjoins) {
+        next[-1].iov_len += bytes;
+    } else {
+        *next = (struct iovec){.iov_base = (void *)piece, .iov_len = bytes};
+        request->vector_count++;
+    }
+    request->segments += is_new_segment;
+    request->bytes += bytes;
+    return true;
+}
+
+void io_batch_begin(struct io_batch *batch, struct device *device, enum io_op op)
+{
+    *batch = (struct io_batch){.device = device, .op = op};
+}
+
+void io_batch_add(struct io_batch *batch, uint64_t offset, const void *buffer, size_t bytes)
+{
+    DEBUG_ASSERT((offset | bytes | (uintptr_t)buffer) % batch->device->lba_bytes == 0);
+    for (const uint8_t *at = buffer; bytes > 0;) {
+        size_t piece = min_u64(bytes, SEGMENT_BYTES - (uintptr_t)at % SEGMENT_BYTES);
+        while (!batch->growing || !try_append(batch->growing, offset, at, piece)) {
+            start_growing_request(batch);
+            begin_request(batch, offset);
+        }
+        at += piece;
+        offset += piece;
+        bytes -= piece;
+    }
+}
+
+void io_batch_submit(struct io_batch *batch)
+{
+    if (!batch->growing)
+        return;
+    start_growing_request(batch);
+    unplug(batch->device);
+}
+
+int io_batch_wait(struct io_batch *batch)
+{
+    io_batch_submit(batch);
+    batch->waiter = fiber_self();
+    while (batch->pending > 0)
+        fiber_park("the device");
+    batch->waiter = NULL;
+    return batch->error;
+}
+
+void io_batch_detach(struct io_batch *batch, void (*on_done)(struct io_batch *batch))
+{
+    io_batch_submit(batch);
+    batch->on_done = on_done;
+    if (batch->pending == 0)
+        on_done(batch);
+}
+
+int lbio_flush(struct device *device)
+{
+    struct io_batch batch;
+    io_batch_begin(&batch, device, IO_FLUSH);
+    begin_request(&batch, 0);
+    return io_batch_wait(&batch);
+}
+
+static void log_request_failure(const struct lbio *request, int error)
+{
+    static const char *const verbs[] = {"read", "write", "write", "flush"};
+    COUNT(device_errors, 1);
+    if (log_allowed())
+        log_line("%s: cannot %s %" PRIu32 " bytes at offset %" PRIu64 ": %s", request->device->path,
+                 verbs[request->op], request->bytes, request->offset, strerror(-error));
+}
+
+void lbio_complete(struct lbio *request, int error)
+{
+    struct io_batch *batch = request->batch;
+    if (error) {
+        log_request_failure(request, error);
+        batch->error = -EIO;
+    } else if (request->op == IO_READ && request->device->overlay) {
+        overlay_patch(request->device->overlay, request);
+    }
+    worker_self()->device_requests--;
+    return_tag(request);
+    if (--batch->pending > 0)
+        return;
+    if (batch->on_done)
+        batch->on_done(batch);
+    else if (batch->waiter)
+        fiber_wake(batch->waiter);
+}
+
+bool lbio_retry(struct lbio *request)
+{
+    if (request->retries++ >= MAX_RETRIES)
+        return false;
+    request->device->backend->start(request);
+    return true;
+}
+
+int lbio_fixed_buffer(const struct lbio *request)
+{
+    const struct device *device = request->device;
+    if (!device->use_fixed_buffers || request->vector_count != 1)
+        return -1;
+    uintptr_t first = (uintptr_t)request->vectors[0].iov_base - (uintptr_t)device->fixed_base;
+    uintptr_t last = first + request->bytes - 1;
+    if (first >= device->fixed_bytes || last >= device->fixed_bytes ||
+        first / FIXED_BUFFER_BYTES != last / FIXED_BUFFER_BYTES)
+        return -1;
+    return first / FIXED_BUFFER_BYTES;
+}
+
+void lbio_unplug_ring(struct device *device UNUSED)
+{
+    ring_submit(&worker_self()->ring);
+}

@@ -1,0 +1,72 @@
+/*
+ * The lightweight block layer. A request is one preallocated object in its worker's array, and its
+ * index is its tag. There is no scheduler, no allocation and no lock.
+ *
+ * A batch gathers transfers into as few requests as the device's limits allow, and completes once.
+ * It belongs to one worker. Between io_batch_add() and the submit its fiber must not suspend for
+ * anything else, since it holds a tag that others may be waiting for.
+ */
+#pragma once
+
+#include "lbio_uring/device.h"
+
+#include <sys/uio.h>
+
+/* The kernel's limit for one registered buffer. */
+#define FIXED_BUFFER_BYTES GIB
+
+enum {
+    LBIO_TAGS = RING_DEVICE_SLOTS,
+    LBIO_MAX_VECTORS = 128,
+};
+
+enum io_op {
+    IO_READ,
+    IO_WRITE,
+    IO_WRITE_FUA,
+    IO_FLUSH,
+};
+
+struct io_batch {
+    struct device *device;
+    enum io_op op;
+    struct lbio *growing; /* not yet started */
+    unsigned pending;
+    int error;
+    struct fiber *waiter;
+    void (*on_done)(struct io_batch *batch);
+};
+
+struct lbio {
+    struct ring_op ring_op;
+    struct device *device;
+    struct io_batch *batch;
+    enum io_op op;
+    uint64_t offset;
+    uint32_t bytes;
+    uint32_t segments; /* memory pages touched, which is what a drive limits */
+    unsigned retries;
+    bool is_fixed; /* sent from a registered buffer */
+    unsigned vector_count;
+    struct iovec vectors[LBIO_MAX_VECTORS];
+};
+
+void io_batch_begin(struct io_batch *batch, struct device *device, enum io_op op);
+/* Suspends while the worker has no free tag. The buffer stays in use until the batch is done. */
+void io_batch_add(struct io_batch *batch, uint64_t offset, const void *buffer, size_t bytes);
+/* Sends everything added so far, in one system call. */
+void io_batch_submit(struct io_batch *batch);
+/* Submits, waits for every request, and returns the first error. */
+int io_batch_wait(struct io_batch *batch);
+/* Submits. `on_done` runs on this worker, perhaps at once, and must not suspend. */
+void io_batch_detach(struct io_batch *batch, void (*on_done)(struct io_batch *batch));
+
+/* For device.c and the back ends. */
+struct lbio_queue *lbio_queues_create(unsigned workers);
+int lbio_flush(struct device *device);
+void lbio_complete(struct lbio *request, int error);
+/* Starts the request again, unless it has had its share of tries. */
+bool lbio_retry(struct lbio *request);
+/* The registered buffer that holds all of the request, or -1. */
+int lbio_fixed_buffer(const struct lbio *request);
+void lbio_unplug_ring(struct device *device);

@@ -1,0 +1,120 @@
+/* Working out what a source is, and which back end suits it. */
+#include "base/log.h"
+#include "lbio_uring/backends.h"
+#include "lbio_uring/claim.h"
+#include "lbio_uring/sysfs.h"
+
+#include <fcntl.h>
+#include <linux/fs.h>
+#include <linux/magic.h>
+#include <sys/ioctl.h>
+#include <sys/vfs.h>
+
+enum {
+    MAX_LBA_BYTES = 4096
+};
+
+static int open_for_io(struct device *device, const char *path, int flags, enum backend_kind kind)
+{
+    device->fd = open(path, (device->read_only ? O_RDONLY : O_RDWR) | O_CLOEXEC | flags);
+    if (device->fd < 0)
+        return log_open_failure(device, path, -errno);
+    device->backend = kind == BACKEND_SYNC ? &sync_backend : &uring_backend;
+    return 0;
+}
+
+static int refuse_passthrough(const struct device *device)
+{
+    return log_failure(-ENODEV, "%s is not an NVMe namespace; leave out backend=nvme",
+                       device->path);
+}
+
+/* Through the host's page cache, as a loop device does, so any block size works on any host. */
+static int open_image(struct device *device, const struct stat *status, enum backend_kind kind)
+{
+    if (kind == BACKEND_NVME)
+        return refuse_passthrough(device);
+    struct statfs host;
+    if (kind == BACKEND_AUTO && statfs(device->path, &host) == 0 && host.f_type == TMPFS_MAGIC)
+        kind = BACKEND_SYNC;
+    device->size_bytes = status->st_size;
+    int err = open_for_io(device, device->path, 0, kind);
+    return err ? err : claim_image(device);
+}
+
+static int measure_block_device(struct device *device, const char *path)
+{
+    int fd = device->claim_fds[0];
+    int lba_bytes;
+    int is_read_only;
+    if (ioctl(fd, BLKGETSIZE64, &device->size_bytes) != 0 ||
+        ioctl(fd, BLKSSZGET, &lba_bytes) != 0 || ioctl(fd, BLKROGET, &is_read_only) != 0)
+        return log_open_failure(device, path, -errno);
+    if (is_read_only && !device->read_only)
+        return log_failure(-EROFS, "%s is write-protected; mount with -o ro", path);
+    if (lba_bytes > MAX_LBA_BYTES)
+        return log_failure(-EOPNOTSUPP, "%s has %d-byte sectors; use a device with at most %d",
+                           path, lba_bytes, MAX_LBA_BYTES);
+    device->lba_bytes = lba_bytes;
+    return 0;
+}
+
+/* `ng_path` is NULL unless the user named the namespace's node. */
+static int open_block_device(struct device *device, const char *path, const char *ng_path,
+                             enum backend_kind kind)
+{
+    int err = claim_block_device(device, path);
+    if (!err)
+        err = measure_block_device(device, path);
+    if (err)
+        return err;
+    if (kind != BACKEND_AUTO && kind != BACKEND_NVME)
+        return open_for_io(device, path, O_DIRECT, kind);
+
+    bool insists = kind == BACKEND_NVME || ng_path;
+    char sibling[PATH_MAX];
+    if (!ng_path && sysfs_ng_sibling(device->claim_fds[0], sibling))
+        ng_path = sibling;
+    if (!ng_path)
+        return insists ? refuse_passthrough(device) : open_for_io(device, path, O_DIRECT, kind);
+
+    const char *why = "";
+    err = nvme_attach(device, ng_path, device->claim_fds[0], &why);
+    if (err && insists)
+        return log_failure(err, "cannot use passthrough on %s: %s; try %s with backend=uring",
+                           ng_path, why, path);
+    return err ? open_for_io(device, path, O_DIRECT, kind) : 0;
+}
+
+static int open_by_type(struct device *device, enum backend_kind kind)
+{
+    struct stat status;
+    char sibling[PATH_MAX];
+    if (stat(device->path, &status) != 0)
+        return log_open_failure(device, device->path, -errno);
+    if (S_ISREG(status.st_mode))
+        return open_image(device, &status, kind);
+    if (S_ISBLK(status.st_mode))
+        return open_block_device(device, device->path, NULL, kind);
+    if (S_ISCHR(status.st_mode) && sysfs_block_sibling(status.st_rdev, sibling))
+        return open_block_device(device, sibling, device->path, kind);
+    return log_failure(-ENOTBLK,
+                       "%s is not an ext4 volume; give an image, a block device or /dev/ngXnY",
+                       device->path);
+}
+
+int device_open(struct sched *sched, const char *path, const struct device_options *options,
+                struct device **opened)
+{
+    struct device *device = device_create(sched, path);
+    device->read_only = options->read_only;
+    int err = open_by_type(device, options->backend);
+    if (!err)
+        err = claim_after_stray_writes(device);
+    if (err) {
+        device_close(device);
+        return err;
+    }
+    *opened = device;
+    return 0;
+}
