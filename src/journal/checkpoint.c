@@ -1,0 +1,121 @@
+/* The checkpoint: every committed copy goes home at once, so a block logged often is written once.
+ */
+#include "base/counters.h"
+#include "journal/internal.h"
+
+static int compare_frozen(const struct frozen *a, const struct frozen *b)
+{
+    return compare_u64(a->pblk, b->pblk);
+}
+
+RB_DEFINE(frozen_tree, frozen, node, compare_frozen)
+
+static struct frozen *find(struct frozen_set *set, uint64_t pblk)
+{
+    struct frozen key = {.pblk = pblk};
+    return RB_FIND(frozen_tree, &set->tree, &key);
+}
+
+static void release(struct journal *journal, struct frozen_set *set, struct frozen *frozen)
+{
+    RB_REMOVE(frozen_tree, &set->tree, frozen);
+    set->count--;
+    frozen->buffer->log_copies--;
+    pages_put(journal->cache, (struct page *[]){frozen->buffer, frozen->copy}, 2);
+    free(frozen);
+}
+
+static void release_all(struct journal *journal, struct frozen_set *set)
+{
+    while (set->count > 0)
+        release(journal, set, RB_ROOT(&set->tree));
+}
+
+static void drop_pending(struct journal *journal, uint64_t pblk)
+{
+    struct frozen *frozen = find(&journal->committed, pblk);
+    if (frozen)
+        release(journal, &journal->committed, frozen);
+}
+
+void checkpoint_adopt(struct journal *journal, struct frozen *frozen)
+{
+    drop_pending(journal, frozen->pblk);
+    RB_INSERT(frozen_tree, &journal->committed.tree, frozen);
+    journal->committed.count++;
+}
+
+void checkpoint_cancel(struct journal *journal, uint64_t pblk)
+{
+    drop_pending(journal, pblk);
+    while (journal->is_checkpointing && find(&journal->going_home, pblk))
+        waitq_wait(&journal->checkpoint_ended, &journal->mutex, "a checkpoint");
+}
+
+bool checkpoint_is_due(const struct journal *journal)
+{
+    return !journal->is_checkpointing &&
+           (journal->used_blocks > log_capacity(journal) / 2 ||
+            journal->committed.count > journal->max_transaction_blocks);
+}
+
+/* Invariant 6. Nobody changes `going_home` meanwhile. */
+static int write_home(struct journal *journal, uint32_t new_tail, tid_t new_tail_tid)
+{
+    uint32_t block_bytes = journal->super.block_bytes;
+    struct io_batch batch;
+    io_batch_begin(&batch, journal->device, IO_WRITE);
+    struct frozen *frozen;
+    RB_FOREACH (frozen, frozen_tree, &journal->going_home.tree)
+        io_batch_add(&batch, frozen->pblk * block_bytes, frozen->copy->data, block_bytes);
+    int err = io_batch_wait(&batch);
+    if (!err)
+        err = device_flush(journal->device);
+    return err ? err : log_write_tail(journal, new_tail, new_tail_tid);
+}
+
+int checkpoint_run(struct journal *journal)
+{
+    pthread_mutex_lock(&journal->mutex);
+    while (journal->is_checkpointing)
+        waitq_wait(&journal->checkpoint_ended, &journal->mutex, "a checkpoint");
+    uint32_t released_blocks = journal->used_blocks;
+    if (journal->is_aborted || released_blocks == 0) {
+        pthread_mutex_unlock(&journal->mutex);
+        return journal->is_aborted ? -EIO : 0;
+    }
+    journal->is_checkpointing = true;
+    journal->going_home = journal->committed;
+    journal->committed = (struct frozen_set){0};
+    uint32_t new_tail = journal->head;
+    tid_t new_tail_tid = journal->committed_tid + 1;
+    pthread_mutex_unlock(&journal->mutex);
+
+    int err = write_home(journal, new_tail, new_tail_tid);
+    if (err)
+        journal_abort(journal, "a checkpoint failed");
+
+    pthread_mutex_lock(&journal->mutex);
+    if (!err) {
+        release_all(journal, &journal->going_home);
+        journal->used_blocks -= released_blocks;
+        COUNT(checkpoints, 1);
+    }
+    journal->is_checkpointing = false;
+    waitq_wake_all(&journal->checkpoint_ended);
+    pthread_mutex_unlock(&journal->mutex);
+    return err;
+}
+
+void checkpointer_main(void *argument)
+{
+    struct journal *journal = argument;
+    while (chore_wait(&journal->checkpointer, NO_DEADLINE))
+        checkpoint_run(journal);
+}
+
+void checkpoint_discard(struct journal *journal)
+{
+    release_all(journal, &journal->committed);
+    release_all(journal, &journal->going_home);
+}

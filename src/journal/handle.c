@@ -1,0 +1,155 @@
+/* Handles, and the running transaction that they fill. */
+#include "journal/internal.h"
+
+struct transaction *transaction_create(tid_t tid)
+{
+    struct transaction *transaction = must_zalloc(sizeof(*transaction));
+    transaction->tid = tid;
+    return transaction;
+}
+
+void transaction_destroy(struct journal *journal, struct transaction *transaction)
+{
+    ASSERT(transaction->handles == 0 && transaction->data_writes == 0);
+    pages_put(journal->cache, transaction->buffers, transaction->buffer_count);
+    free(transaction->buffers);
+    free(transaction->revokes);
+    free(transaction);
+}
+
+static bool has_room(const struct journal *journal, size_t taken, unsigned credits)
+{
+    return taken == 0 || taken + credits <= journal->max_transaction_blocks;
+}
+
+/* Joins even an aborted journal's transaction, where changes come to nothing. */
+static void join_running(struct journal *journal, unsigned credits, struct handle *handle)
+{
+    pthread_mutex_lock(&journal->mutex);
+    for (;;) {
+        struct transaction *running = journal->running;
+        if (running->is_closing) {
+            waitq_wait(&journal->running_changed, &journal->mutex, "a transaction to close");
+        } else if (journal->is_aborted ||
+                   has_room(journal, running->buffer_count + running->credits, credits)) {
+            break;
+        } else if (has_room(journal, running->buffer_count, credits)) {
+            waitq_wait(&journal->running_changed, &journal->mutex, "journal credits");
+        } else {
+            tid_t full = running->tid;
+            pthread_mutex_unlock(&journal->mutex);
+            journal_commit(journal, full);
+            pthread_mutex_lock(&journal->mutex);
+        }
+    }
+    struct transaction *running = journal->running;
+    running->handles++;
+    running->credits += credits;
+    pthread_mutex_unlock(&journal->mutex);
+    *handle = (struct handle){journal, running, running->tid, credits, false};
+    lock_rank_enter(RANK_HANDLE);
+}
+
+int journal_start(struct journal *journal, unsigned credits, struct handle *handle)
+{
+    ASSERT(!lock_rank_is_held(RANK_HANDLE));
+    join_running(journal, credits, handle);
+    return journal->is_aborted ? journal_stop(handle, -EROFS) : 0;
+}
+
+int journal_stop(struct handle *handle, int result)
+{
+    struct journal *journal = handle->journal;
+    if (handle->has_changes && (result == -EIO || result == -EUCLEAN || result == -EBADMSG))
+        journal_abort(journal, "an operation failed half way");
+
+    lock_rank_leave(RANK_HANDLE);
+    pthread_mutex_lock(&journal->mutex);
+    struct transaction *transaction = handle->transaction;
+    transaction->credits -= handle->credits;
+    if (--transaction->handles == 0 || !transaction->is_closing)
+        waitq_wake_all(&journal->running_changed);
+    pthread_mutex_unlock(&journal->mutex);
+    return result;
+}
+
+int journal_renew(struct handle *handle, unsigned credits)
+{
+    struct journal *journal = handle->journal;
+    if (handle->credits < credits) {
+        journal_stop(handle, 0);
+        join_running(journal, 2 * credits, handle);
+    }
+    return journal->is_aborted ? -EROFS : 0;
+}
+
+void journal_dirty(struct handle *handle, struct page *buffer)
+{
+    struct journal *journal = handle->journal;
+    struct transaction *transaction = handle->transaction;
+    handle->has_changes = true;
+    pthread_mutex_lock(&journal->mutex);
+    if (buffer->transaction_slot == 0) {
+        DEBUG_ASSERT(handle->credits > 0);
+        if (handle->credits > 0) {
+            handle->credits--;
+            transaction->credits--;
+        }
+        transaction->buffers = grow_array(transaction->buffers, &transaction->buffer_capacity,
+                                          transaction->buffer_count + 1, sizeof(buffer));
+        transaction->buffers[transaction->buffer_count++] = buffer;
+        buffer->transaction_slot = transaction->buffer_count;
+        page_hold(journal->cache, buffer);
+    }
+    pthread_mutex_unlock(&journal->mutex);
+}
+
+static void remove_buffer(struct journal *journal, struct transaction *transaction,
+                          struct page *buffer)
+{
+    struct page *last = transaction->buffers[--transaction->buffer_count];
+    transaction->buffers[buffer->transaction_slot - 1] = last;
+    last->transaction_slot = buffer->transaction_slot;
+    buffer->transaction_slot = 0;
+    page_put(journal->cache, buffer);
+}
+
+/*
+ * A block that is not cached has no copy in the log (invariant 4). And since it is not reused
+ * before this transaction commits, a revoke never has to be cancelled.
+ */
+void journal_forget(struct handle *handle, uint64_t pblk)
+{
+    struct journal *journal = handle->journal;
+    struct transaction *transaction = handle->transaction;
+    struct page *buffer = buffer_detach(journal->cache, pblk);
+    if (!buffer)
+        return;
+    handle->has_changes = true;
+    pthread_mutex_lock(&journal->mutex);
+    if (buffer->transaction_slot != 0)
+        remove_buffer(journal, transaction, buffer);
+    if (buffer->log_copies > 0) {
+        transaction->revokes = grow_array(transaction->revokes, &transaction->revoke_capacity,
+                                          transaction->revoke_count + 1, sizeof(pblk));
+        transaction->revokes[transaction->revoke_count++] = pblk;
+    }
+    pthread_mutex_unlock(&journal->mutex);
+    page_put(journal->cache, buffer);
+}
+
+struct transaction *journal_order_data(struct handle *handle)
+{
+    pthread_mutex_lock(&handle->journal->mutex);
+    handle->transaction->data_writes++;
+    pthread_mutex_unlock(&handle->journal->mutex);
+    return handle->transaction;
+}
+
+void journal_data_done(struct journal *journal, struct transaction *transaction)
+{
+    pthread_mutex_lock(&journal->mutex);
+    if (--transaction->data_writes == 0 && transaction != journal->running)
+        waitq_wake_all(&journal->data_written);
+    pthread_mutex_unlock(&journal->mutex);
+}

@@ -1,0 +1,113 @@
+/*
+ * The jbd2 journal, in ordered mode.
+ *
+ * Terms. A *handle* is one operation's changes. The *running* transaction collects handles; a
+ * commit *closes* it, *freezes* a copy of each buffer, and writes the copies to the log. A
+ * *checkpoint* writes the newest committed copies *home* and moves the log's *tail* past them.
+ *
+ * Invariants.
+ * 1. A metadata buffer changes only under a handle, and a transaction closes only with none open,
+ *    so a frozen copy never holds half an operation.
+ * 2. Only frozen copies reach the log or home, and home only after their commit is durable.
+ * 3. The commit block is sent after a FLUSH that followed the completion of the transaction's log
+ *    blocks and ordered data. It is sent with FUA, and one commit is in progress at a time.
+ * 4. A buffer is pinned from its first change until the tail has passed its last copy, so a read
+ *    never finds an older home block.
+ * 5. A freed block that has a copy in the log is revoked. The allocator hears of the commit, and so
+ *    reuses the block, only when no checkpoint can write that copy any more.
+ * 6. Log space is reused only after the home writes were flushed and the new tail is durable.
+ * 7. After a failure the journal is aborted for good: no commit block is sent again.
+ *
+ * A checkpoint needs no handle and no buffer, so a commit can always get log space by running one.
+ * A handle's holder never waits for a commit, a checkpoint or file data.
+ */
+#pragma once
+
+#include "cache/buffer.h"
+#include "format/extent_node.h"
+
+struct journal;
+struct transaction;
+
+/* 64 bits, so that they compare without wrapping; the log holds the low half. 0 is long ago. */
+typedef uint64_t tid_t;
+
+enum commit_mode {
+    COMMIT_AUTO,
+    COMMIT_OVERLAP, /* log blocks travel with the data */
+    COMMIT_SERIAL,  /* the kernel's order: data, then log */
+};
+
+struct journal_layout {
+    const struct extent *extents; /* the journal file's blocks, without holes */
+    size_t extent_count;
+    uint32_t block_bytes;
+    uint64_t volume_blocks;
+};
+
+struct journal_config {
+    enum commit_mode mode;
+    bool has_64bit;
+    bool has_checksums;
+    /* Called, in order, when a commit has become durable. It must not suspend. */
+    void (*on_commit)(void *context, tid_t tid);
+    /* Called once, from anywhere, when the journal aborts. It must not suspend. */
+    void (*on_abort)(void *context);
+    void *context;
+};
+
+struct handle {
+    struct journal *journal;
+    struct transaction *transaction;
+    tid_t tid;
+    unsigned credits; /* buffers that it may still add to the transaction */
+    bool has_changes;
+};
+
+/* Life cycle. These log their failures. */
+int journal_open(struct device *device, const struct journal_layout *layout,
+                 struct journal **opened);
+bool journal_needs_replay(const struct journal *journal);
+/* True if a former mount left an error in the journal's superblock. */
+bool journal_recorded_error(const struct journal *journal);
+/* Writes to the device, past the cache. Nothing is written unless the whole log is sound. */
+int journal_replay(struct journal *journal);
+/* Starts an empty log. The volume must already be marked as needing recovery. */
+int journal_activate(struct journal *journal, struct cache *cache,
+                     const struct journal_config *config);
+/* Commits, checkpoints and marks the log empty. */
+int journal_deactivate(struct journal *journal);
+void journal_close(struct journal *journal);
+
+/* Handles: one for each operation, never nested. Starting one may suspend, and may lead a commit.
+ */
+int journal_start(struct journal *journal, unsigned credits, struct handle *handle);
+/*
+ * Returns `result`. There is no rollback, so if the handle has changes and `result` says that
+ * metadata could not be read, the operation is half done and the journal aborts.
+ */
+int journal_stop(struct handle *handle, int result);
+/*
+ * Gives the handle at least `credits`, if need be by moving it to the next transaction: call it
+ * only where the metadata is consistent. The handle is still open afterwards, even on failure.
+ */
+int journal_renew(struct handle *handle, unsigned credits);
+void journal_dirty(struct handle *handle, struct page *buffer);
+/* For a metadata block that is being freed: drops its buffer, and revokes it if need be. */
+void journal_forget(struct handle *handle, uint64_t pblk);
+
+/*
+ * Makes the handle's commit wait for a data write, until journal_data_done(), which any context may
+ * call. Submit the write before starting another handle.
+ */
+struct transaction *journal_order_data(struct handle *handle);
+void journal_data_done(struct journal *journal, struct transaction *transaction);
+
+/* Returns once that transaction is durable: leads its commit, or joins one. */
+int journal_commit(struct journal *journal, tid_t tid);
+int journal_commit_all(struct journal *journal);
+
+void journal_abort(struct journal *journal, const char *why);
+bool journal_is_aborted(const struct journal *journal);
+/* After an abort: leaves word in the journal's superblock, which survives replay. */
+int journal_record_error(struct journal *journal);

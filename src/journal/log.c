@@ -1,0 +1,176 @@
+/* The log on disk: where its blocks are, its superblock, and the journal's life cycle. */
+#include "base/log.h"
+#include "journal/internal.h"
+
+enum {
+    MIN_TRANSACTION_BLOCKS = 255
+};
+
+uint32_t log_capacity(const struct journal *journal)
+{
+    return journal->super.end - journal->super.first;
+}
+
+uint32_t log_advance(const struct journal *journal, uint32_t position, uint32_t blocks)
+{
+    uint32_t first = journal->super.first;
+    return first + ((uint64_t)position - first + blocks) % log_capacity(journal);
+}
+
+uint64_t log_offset(const struct journal *journal, uint32_t position)
+{
+    size_t low = 0;
+    size_t high = journal->extent_count;
+    while (high - low > 1) {
+        size_t middle = (low + high) / 2;
+        if (journal->extents[middle].lblk <= position)
+            low = middle;
+        else
+            high = middle;
+    }
+    const struct extent *extent = &journal->extents[low];
+    return (extent->pblk + position - extent->lblk) * journal->super.block_bytes;
+}
+
+static int write_super(struct journal *journal, const struct jbd2_super *super)
+{
+    jbd2_super_encode(super, journal->super_block);
+    return device_write_fua(journal->device, log_offset(journal, 0), journal->super_block,
+                            super->block_bytes);
+}
+
+int log_write_tail(struct journal *journal, uint32_t start, tid_t tid)
+{
+    struct jbd2_super super = journal->super;
+    super.start = start;
+    super.sequence = tid;
+    return write_super(journal, &super);
+}
+
+static int read_super(struct journal *journal, uint32_t block_bytes)
+{
+    int err = device_read(journal->device, journal->extents[0].pblk * block_bytes,
+                          journal->super_block, block_bytes);
+    if (err)
+        return err;
+    const char *problem = jbd2_super_decode(journal->super_block, &journal->super);
+    if (!problem && journal->super.block_bytes != block_bytes)
+        problem = "wrong block size";
+    if (!problem && journal->super.end > extent_end(&journal->extents[journal->extent_count - 1]))
+        problem = "the log is longer than its file";
+    if (problem)
+        return log_failure(problem_errno(problem), "%s: the journal is damaged (%s); run e2fsck",
+                           journal->device->path, problem);
+    return 0;
+}
+
+int journal_open(struct device *device, const struct journal_layout *layout,
+                 struct journal **opened)
+{
+    size_t map_bytes = layout->extent_count * sizeof(struct extent);
+    struct journal *journal = must_alloc(sizeof(*journal));
+    *journal = (struct journal){
+        .device = device,
+        .extents = memcpy(must_alloc(map_bytes), layout->extents, map_bytes),
+        .extent_count = layout->extent_count,
+        .volume_blocks = layout->volume_blocks,
+        .super_block = must_alloc_aligned(layout->block_bytes, layout->block_bytes),
+        .mutex = PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP,
+    };
+    int err = read_super(journal, layout->block_bytes);
+    if (err) {
+        journal_close(journal);
+        return err;
+    }
+    *opened = journal;
+    return 0;
+}
+
+bool journal_needs_replay(const struct journal *journal)
+{
+    return journal->super.start != 0;
+}
+
+bool journal_recorded_error(const struct journal *journal)
+{
+    return journal->super.error != 0;
+}
+
+int journal_activate(struct journal *journal, struct cache *cache,
+                     const struct journal_config *config)
+{
+    journal->cache = cache;
+    journal->config = *config;
+    /* Credits are an estimate and revokes take none; a quarter of the log leaves room for both. */
+    journal->max_transaction_blocks =
+        max_u64(min_u64(log_capacity(journal) / 4, cache->page_count / 16), MIN_TRANSACTION_BLOCKS);
+
+    /* Far from the numbers of whatever older transactions the log's blocks may still hold. */
+    tid_t tid = (tid_t)journal->super.sequence + (1U << 24) + random_u32() % (1U << 28);
+    struct jbd2_super *super = &journal->super;
+    super->error = 0;
+    super->compat &= ~JBD2_COMPAT_CHECKSUM;
+    super->incompat = JBD2_INCOMPAT_REVOKE | (config->has_64bit ? JBD2_INCOMPAT_64BIT : 0) |
+                      (config->has_checksums ? JBD2_INCOMPAT_CSUM_V3 : 0);
+    int err = log_write_tail(journal, super->first, tid);
+    if (err)
+        return err;
+    journal->head = super->first;
+    journal->committed_tid = tid - 1;
+    journal->running = transaction_create(tid);
+    chore_start(&journal->checkpointer, sched_background_worker(journal->device->sched),
+                "the checkpointer", checkpointer_main, journal);
+    return 0;
+}
+
+int journal_deactivate(struct journal *journal)
+{
+    chore_stop(&journal->checkpointer);
+    int err = journal_commit_all(journal);
+    if (!err)
+        err = checkpoint_run(journal);
+    if (!err)
+        err = log_write_tail(journal, 0, journal->committed_tid + 1);
+    return err;
+}
+
+void journal_close(struct journal *journal)
+{
+    chore_stop(&journal->checkpointer);
+    checkpoint_discard(journal);
+    if (journal->running)
+        transaction_destroy(journal, journal->running);
+    free(journal->super_block);
+    free(journal->extents);
+    free(journal);
+}
+
+void journal_abort(struct journal *journal, const char *why)
+{
+    if (atomic_exchange(&journal->is_aborted, true))
+        return;
+    log_line("%s: the journal is aborted (%s) and the volume is now read-only; unmount it and run "
+             "e2fsck",
+             journal->device->path, why);
+    journal->config.on_abort(journal->config.context);
+}
+
+bool journal_is_aborted(const struct journal *journal)
+{
+    return journal->is_aborted;
+}
+
+int journal_record_error(struct journal *journal)
+{
+    /* No checkpoint starts after an abort, so once this one ends the superblock is ours. */
+    ASSERT(journal->is_aborted);
+    pthread_mutex_lock(&journal->mutex);
+    while (journal->is_checkpointing)
+        waitq_wait(&journal->checkpoint_ended, &journal->mutex, "a checkpoint");
+    pthread_mutex_unlock(&journal->mutex);
+
+    struct jbd2_super super;
+    jbd2_super_decode(journal->super_block, &super);
+    super.error = -EIO;
+    return write_super(journal, &super);
+}

@@ -1,0 +1,250 @@
+/*
+ * Replay of a dirty log, ours or the kernel's. One scan lists what the complete transactions hold;
+ * then only the last word on each block counts, be it a copy or a revoke.
+ */
+#include "base/checksum.h"
+#include "base/counters.h"
+#include "base/log.h"
+#include "journal/internal.h"
+
+enum {
+    WINDOW_BLOCKS = 256
+};
+
+struct record {
+    struct jbd2_tag tag;
+    uint32_t transaction; /* counted from the log's start */
+    uint32_t distance;    /* of the copy from the log's start; REVOKED for a revoke */
+};
+
+#define REVOKED UINT32_MAX
+
+struct replay {
+    struct journal *journal;
+    const struct jbd2_super *super;
+    struct record *records;
+    size_t count;
+    size_t capacity;
+    size_t committed_count; /* the records of complete transactions */
+    uint32_t transactions;
+    uint32_t distance; /* of the next block to scan */
+    uint64_t last_commit_seconds;
+    uint32_t whole_sum;
+    bool is_suspect; /* the transaction being scanned has a bad checksum */
+
+    uint8_t *window;
+    uint32_t window_distance;
+    uint32_t window_blocks;
+};
+
+static int refuse(const struct replay *replay, const char *problem)
+{
+    return log_failure(problem_errno(problem), "%s: the journal's log is damaged (%s); run e2fsck",
+                       replay->journal->device->path, problem);
+}
+
+/* The block is good until the next call. */
+static int read_log(struct replay *replay, uint32_t distance, uint8_t **block)
+{
+    struct journal *journal = replay->journal;
+    size_t block_bytes = replay->super->block_bytes;
+    if (distance - replay->window_distance >= replay->window_blocks) {
+        struct io_batch batch;
+        io_batch_begin(&batch, journal->device, IO_READ);
+        for (uint32_t i = 0; i < WINDOW_BLOCKS; i++) {
+            uint32_t position = log_advance(journal, replay->super->start, distance + i);
+            io_batch_add(&batch, log_offset(journal, position), replay->window + i * block_bytes,
+                         block_bytes);
+        }
+        int err = io_batch_wait(&batch);
+        if (err)
+            return err;
+        replay->window_distance = distance;
+        replay->window_blocks = WINDOW_BLOCKS;
+    }
+    *block = replay->window + (distance - replay->window_distance) * block_bytes;
+    return 0;
+}
+
+static void add_record(struct replay *replay, struct jbd2_tag tag, uint32_t distance)
+{
+    replay->records =
+        grow_array(replay->records, &replay->capacity, replay->count + 1, sizeof(struct record));
+    replay->records[replay->count++] = (struct record){tag, replay->transactions, distance};
+}
+
+static int scan_descriptor(struct replay *replay, uint8_t *block)
+{
+    uint32_t first_copy = replay->distance;
+    size_t cursor = 0;
+    struct jbd2_tag tag;
+    while (jbd2_descriptor_next(replay->super, block, &cursor, &tag))
+        add_record(replay, tag, replay->distance++);
+    if (!(replay->super->compat & JBD2_COMPAT_CHECKSUM))
+        return 0;
+
+    for (uint32_t distance = first_copy - 1; distance < replay->distance; distance++) {
+        int err = read_log(replay, distance, &block);
+        if (err)
+            return err;
+        replay->whole_sum = crc32_big_endian(replay->whole_sum, block, replay->super->block_bytes);
+    }
+    return 0;
+}
+
+static void scan_revokes(struct replay *replay, const uint8_t *block)
+{
+    int count = jbd2_revoke_count(replay->super, block);
+    replay->is_suspect |= count < 0;
+    for (int i = 0; i < count; i++)
+        add_record(replay, (struct jbd2_tag){.pblk = jbd2_revoke_get(replay->super, block, i)},
+                   REVOKED);
+}
+
+/* 1 if the transaction counts, 0 if the log ends before it. */
+static int scan_commit(struct replay *replay, const uint8_t *block)
+{
+    uint64_t seconds = jbd2_commit_seconds(block);
+    if (replay->is_suspect || !jbd2_commit_checksum_ok(replay->super, block, replay->whole_sum)) {
+        bool is_stale = seconds < replay->last_commit_seconds;
+        bool may_be_torn = replay->super->incompat & JBD2_INCOMPAT_ASYNC_COMMIT;
+        return is_stale || may_be_torn ? 0 : refuse(replay, BAD_CHECKSUM);
+    }
+    replay->last_commit_seconds = seconds;
+    replay->committed_count = replay->count;
+    replay->transactions++;
+    replay->whole_sum = ~0U;
+    return 1;
+}
+
+static int scan(struct replay *replay)
+{
+    while (replay->distance < log_capacity(replay->journal)) {
+        uint8_t *block;
+        int err = read_log(replay, replay->distance++, &block);
+        if (err)
+            return err;
+        enum jbd2_block_type type =
+            jbd2_block_type(block, replay->super->sequence + replay->transactions);
+        if (type == JBD2_NOT_OURS)
+            return 0;
+        if (type == JBD2_COMMIT) {
+            int counts = scan_commit(replay, block);
+            if (counts <= 0)
+                return counts;
+            continue;
+        }
+        replay->is_suspect |= !jbd2_tail_checksum_ok(replay->super, block);
+        if (type == JBD2_REVOKE)
+            scan_revokes(replay, block);
+        else if ((err = scan_descriptor(replay, block)))
+            return err;
+    }
+    return 0;
+}
+
+static int compare_by_distance(const void *left, const void *right)
+{
+    return compare_u64(((const struct record *)left)->distance,
+                       ((const struct record *)right)->distance);
+}
+
+/* Within a transaction a revoke sorts last, since it cancels that transaction's copies too. */
+static int compare_by_block(const void *left, const void *right)
+{
+    const struct record *a = left;
+    const struct record *b = right;
+    if (a->tag.pblk != b->tag.pblk)
+        return compare_u64(a->tag.pblk, b->tag.pblk);
+    if (a->transaction != b->transaction)
+        return compare_u64(a->transaction, b->transaction);
+    return compare_by_distance(left, right);
+}
+
+static void keep_final_copies(struct replay *replay)
+{
+    struct record *records = replay->records;
+    size_t count = replay->committed_count;
+    replay->count = 0;
+    if (count == 0)
+        return;
+    qsort(records, count, sizeof(*records), compare_by_block);
+    for (size_t i = 0; i < count; i++) {
+        bool is_last = i + 1 == count || records[i + 1].tag.pblk != records[i].tag.pblk;
+        if (is_last && records[i].distance != REVOKED)
+            records[replay->count++] = records[i];
+    }
+    qsort(records, replay->count, sizeof(*records), compare_by_distance);
+}
+
+static int verify_copies(struct replay *replay)
+{
+    for (size_t i = 0; i < replay->count; i++) {
+        const struct record *record = &replay->records[i];
+        if (record->tag.pblk >= replay->journal->volume_blocks)
+            return refuse(replay, "it names a block outside the volume");
+        uint8_t *copy;
+        int err = read_log(replay, record->distance, &copy);
+        if (err)
+            return err;
+        uint32_t sequence = replay->super->sequence + record->transaction;
+        if (record->tag.checksum != jbd2_tag_checksum(replay->super, sequence, copy))
+            return refuse(replay, BAD_CHECKSUM);
+    }
+    return 0;
+}
+
+/* Writes home the copies from `*next` on that one window holds. */
+static int apply_window(struct replay *replay, size_t *next)
+{
+    size_t block_bytes = replay->super->block_bytes;
+    uint8_t *copy;
+    int err = read_log(replay, replay->records[*next].distance, &copy);
+    if (err)
+        return err;
+    struct io_batch batch;
+    io_batch_begin(&batch, replay->journal->device, IO_WRITE);
+    for (; *next < replay->count; ++*next) {
+        const struct record *record = &replay->records[*next];
+        uint32_t slot = record->distance - replay->window_distance;
+        if (slot >= replay->window_blocks)
+            break;
+        copy = replay->window + slot * block_bytes;
+        if (record->tag.is_escaped)
+            jbd2_unescape(copy);
+        io_batch_add(&batch, record->tag.pblk * block_bytes, copy, block_bytes);
+    }
+    return io_batch_wait(&batch);
+}
+
+int journal_replay(struct journal *journal)
+{
+    size_t block_bytes = journal->super.block_bytes;
+    struct replay replay = {
+        .journal = journal,
+        .super = &journal->super,
+        .whole_sum = ~0U,
+        .window = must_alloc_aligned(block_bytes, WINDOW_BLOCKS * block_bytes),
+    };
+    int err = scan(&replay);
+    keep_final_copies(&replay);
+    if (!err)
+        err = verify_copies(&replay);
+    /* After a kill, the log that we have read may still be only in the drive's cache. */
+    if (!err)
+        err = device_flush(journal->device);
+    for (size_t next = 0; !err && next < replay.count;)
+        err = apply_window(&replay, &next);
+    free(replay.window);
+    free(replay.records);
+    if (!err)
+        err = device_flush(journal->device);
+    if (err)
+        return err;
+
+    COUNT(replayed_transactions, replay.transactions);
+    /* Skip one number: an unfinished transaction may have used it. */
+    journal->super.sequence += replay.transactions + 1;
+    journal->super.start = 0;
+    return log_write_tail(journal, 0, journal->super.sequence);
+}
