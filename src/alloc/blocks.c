@@ -1,0 +1,204 @@
+#include "alloc/blocks.h"
+
+#include "alloc/bitmaps.h"
+#include "base/bitmap.h"
+
+enum {
+    /* Free blocks can move behind a search's back, so the last resort is tried more than once. */
+    LAST_RESORT_PASSES = 3
+};
+
+struct held_range {
+    tid_t tid;
+    uint64_t pblk;
+    uint32_t count;
+};
+
+struct search {
+    struct handle *handle;
+    struct volume *volume;
+    const struct block_request *request;
+    uint32_t wanted;
+    struct block_range given;
+    int error; /* from a group that had to be skipped */
+};
+
+static bool has_result(const struct search *search)
+{
+    return search->given.end != 0;
+}
+
+/* The start of the first free run of `needed` blocks from `from` on, or `end`. */
+static uint32_t find_run(const struct group *group, const uint8_t *bitmap, uint32_t from,
+                         uint32_t end, uint32_t needed, uint32_t *longest)
+{
+    while ((from = bitmap_find(bitmap, group->held, from, end, false)) < end) {
+        uint32_t run_end =
+            bitmap_find(bitmap, group->held, from, min_u64(end, from + needed), true);
+        if (run_end - from == needed)
+            return from;
+        *longest = max_u64(*longest, run_end - from);
+        from = run_end;
+    }
+    return end;
+}
+
+static uint32_t choose_start(struct group *group, const uint8_t *bitmap, uint32_t end,
+                             uint32_t needed)
+{
+    uint32_t longest = 0;
+    uint32_t start = find_run(group, bitmap, group->cursor, end, needed, &longest);
+    if (start == end && group->cursor > 0)
+        start = find_run(group, bitmap, 0, end, needed, &longest);
+    if (start == end)
+        group->longest_free = longest;
+    return start;
+}
+
+/* With `needed` 0, only the goal will do. */
+static void try_group(struct search *search, uint32_t number, uint32_t needed)
+{
+    struct volume *volume = search->volume;
+    struct group *group = &volume->groups[number];
+    if (group->longest_free < max_u64(needed, 1))
+        return;
+    struct page *bitmap;
+    int err = group_bitmap_get(volume, number, BITMAP_OF_BLOCKS, &bitmap);
+    if (err) {
+        search->error = err;
+        return;
+    }
+    uint64_t base = group_first_block(&volume->geometry, number);
+    uint32_t end = group_block_count(&volume->geometry, number);
+
+    pthread_mutex_lock(&group->mutex);
+    uint32_t start =
+        needed ? choose_start(group, bitmap->data, end, needed) : search->request->goal - base;
+    uint32_t limit = min_u64(end, (uint64_t)start + search->wanted);
+    uint32_t count = bitmap_find(bitmap->data, group->held, start, limit, true) - start;
+    bool is_sound = count == 0 || blocks_are_ordinary(volume, base + start, count);
+    if (count > 0 && is_sound) {
+        bitmap_fill(bitmap->data, start, count, true);
+        group->record.free_blocks -= count;
+        if (needed || start + count >= group->cursor)
+            group->cursor = min_u64(end, (uint64_t)start + count + search->request->growing_room);
+        group_bitmap_end_change(search->handle, volume, number, BITMAP_OF_BLOCKS, bitmap);
+        search->given = (struct block_range){base + start, base + start + count};
+    } else {
+        pthread_mutex_unlock(&group->mutex);
+    }
+    page_put(volume->cache, bitmap);
+    if (!is_sound)
+        search->error = volume_damaged(volume, "it shows the filesystem's own blocks as free",
+                                       "the block bitmap of group %" PRIu32, number);
+}
+
+static void try_every_group(struct search *search, uint32_t first, uint32_t needed)
+{
+    uint32_t groups = search->volume->geometry.group_count;
+    for (uint64_t i = 0; i < groups && !has_result(search); i++)
+        try_group(search, (first + i) % groups, needed);
+}
+
+int blocks_allocate(struct handle *handle, struct volume *volume,
+                    const struct block_request *request, struct block_range *given)
+{
+    const struct geometry *geometry = &volume->geometry;
+    struct search search = {.handle = handle, .volume = volume, .request = request};
+    search.wanted =
+        space_take(volume, min_u64(request->count, geometry->blocks_per_group), request->reach);
+    if (search.wanted == 0)
+        return -ENOSPC;
+
+    uint32_t first = request->group;
+    if (request->goal > geometry->first_data_block && request->goal < geometry->block_count) {
+        first = group_of_block(geometry, request->goal);
+        try_group(&search, first, 0);
+    }
+    uint32_t most = geometry->blocks_per_group / 2;
+    if (request->growing_room > 0)
+        try_every_group(&search, first, min_u64(search.wanted + request->growing_room, most));
+    for (uint32_t needed = min_u64(search.wanted, most); needed > 1; needed /= 8)
+        try_every_group(&search, first, needed);
+    for (unsigned pass = 0; pass < LAST_RESORT_PASSES; pass++)
+        try_every_group(&search, first, 1);
+
+    space_give_back(volume, search.wanted - (search.given.end - search.given.first));
+    *given = search.given;
+    if (has_result(&search))
+        return 0;
+    return search.error ? search.error : -ENOSPC;
+}
+
+static void hold_until_commit(struct space *space, struct held_range range)
+{
+    pthread_mutex_lock(&space->mutex);
+    space->held =
+        grow_array(space->held, &space->held_capacity, space->held_count + 1, sizeof(range));
+    space->held[space->held_count++] = range;
+    space->held_blocks += range.count;
+    pthread_mutex_unlock(&space->mutex);
+}
+
+int blocks_free(struct handle *handle, struct volume *volume, uint64_t pblk, uint32_t count)
+{
+    const struct geometry *geometry = &volume->geometry;
+    uint32_t number = group_of_block(geometry, pblk);
+    uint32_t start = pblk - group_first_block(geometry, number);
+    ASSERT(start + count <= group_block_count(geometry, number));
+    struct group *group = &volume->groups[number];
+    struct page *bitmap;
+    int err = group_bitmap_get(volume, number, BITMAP_OF_BLOCKS, &bitmap);
+    if (err)
+        return err;
+
+    pthread_mutex_lock(&group->mutex);
+    if (bitmap_find(bitmap->data, NULL, start, start + count, false) < start + count) {
+        pthread_mutex_unlock(&group->mutex);
+        err = volume_damaged(volume, "it shows blocks in use as free",
+                             "the block bitmap of group %" PRIu32, number);
+    } else {
+        if (!group->held)
+            group->held = must_zalloc(geometry->block_bytes);
+        bitmap_fill(group->held, start, count, true);
+        bitmap_fill(bitmap->data, start, count, false);
+        group->held_count += count;
+        group->record.free_blocks += count;
+        group_bitmap_end_change(handle, volume, number, BITMAP_OF_BLOCKS, bitmap);
+        hold_until_commit(&volume->space, (struct held_range){handle->tid, pblk, count});
+    }
+    page_put(volume->cache, bitmap);
+    return err;
+}
+
+static void release_range(struct volume *volume, const struct held_range *range)
+{
+    uint32_t number = group_of_block(&volume->geometry, range->pblk);
+    struct group *group = &volume->groups[number];
+    pthread_mutex_lock(&group->mutex);
+    bitmap_fill(group->held, range->pblk - group_first_block(&volume->geometry, number),
+                range->count, false);
+    group->held_count -= range->count;
+    if (group->held_count == 0) {
+        free(group->held);
+        group->held = NULL;
+    }
+    group->longest_free = group->record.free_blocks;
+    pthread_mutex_unlock(&group->mutex);
+}
+
+void blocks_release_committed(struct volume *volume, tid_t committed)
+{
+    struct space *space = &volume->space;
+    pthread_mutex_lock(&space->mutex);
+    size_t released = 0;
+    for (; released < space->held_count && space->held[released].tid <= committed; released++) {
+        release_range(volume, &space->held[released]);
+        space->held_blocks -= space->held[released].count;
+        space->free_blocks += space->held[released].count;
+    }
+    space->held_count -= released;
+    if (released > 0)
+        memmove(space->held, space->held + released, space->held_count * sizeof(*space->held));
+    pthread_mutex_unlock(&space->mutex);
+}

@@ -1,0 +1,111 @@
+#include "alloc/inodes.h"
+
+#include "alloc/bitmaps.h"
+#include "base/bitmap.h"
+
+static uint32_t preferred_group(struct volume *volume, uint32_t parent_ino, bool is_directory)
+{
+    const struct geometry *geometry = &volume->geometry;
+    if (!is_directory || parent_ino != EXT2_ROOT_INO)
+        return group_of_inode(geometry, parent_ino);
+    uint32_t flexes = div_round_up(geometry->group_count, geometry->groups_per_flex);
+    return volume->top_directory_turn++ % flexes * geometry->groups_per_flex;
+}
+
+/* e2fsck rejects a group that has inodes in use while its block bitmap is uninitialised. */
+static int initialise_block_bitmap(struct handle *handle, struct volume *volume, uint32_t number)
+{
+    struct page *bitmap;
+    int err = group_bitmap_get(volume, number, BITMAP_OF_BLOCKS, &bitmap);
+    if (err)
+        return err;
+    pthread_mutex_lock(&volume->groups[number].mutex);
+    group_bitmap_end_change(handle, volume, number, BITMAP_OF_BLOCKS, bitmap);
+    page_put(volume->cache, bitmap);
+    return 0;
+}
+
+static void take_slot(const struct geometry *geometry, struct group_record *record, uint32_t slot,
+                      struct inode_grant *grant)
+{
+    uint32_t ever_used = geometry->inodes_per_group - record->unused_inodes;
+    if (record->flags & EXT2_BG_INODE_UNINIT)
+        ever_used = 0;
+    uint32_t per_block = geometry->block_bytes / geometry->inode_bytes;
+    grant->is_block_unused = slot - slot % per_block >= ever_used;
+    record->unused_inodes = geometry->inodes_per_group - max_u64(ever_used, slot + 1);
+    record->free_inodes--;
+}
+
+static int try_group(struct handle *handle, struct volume *volume, uint32_t number,
+                     bool is_directory, struct inode_grant *grant)
+{
+    const struct geometry *geometry = &volume->geometry;
+    struct group_record seen = group_snapshot(volume, number);
+    if (seen.free_inodes == 0)
+        return -ENOSPC;
+    struct page *bitmap;
+    int err = group_bitmap_get(volume, number, BITMAP_OF_INODES, &bitmap);
+    if (!err && (seen.flags & EXT2_BG_BLOCK_UNINIT))
+        err = initialise_block_bitmap(handle, volume, number);
+    if (err) {
+        page_put(volume->cache, bitmap);
+        return err;
+    }
+
+    struct group *group = &volume->groups[number];
+    uint32_t first_ino = number * geometry->inodes_per_group + 1;
+    uint32_t from = geometry->first_user_ino - min_u64(geometry->first_user_ino, first_ino);
+    pthread_mutex_lock(&group->mutex);
+    uint32_t slot = bitmap_find(bitmap->data, NULL, from, geometry->inodes_per_group, false);
+    if (slot == geometry->inodes_per_group) {
+        pthread_mutex_unlock(&group->mutex);
+        err = -ENOSPC;
+    } else {
+        bitmap_fill(bitmap->data, slot, 1, true);
+        take_slot(geometry, &group->record, slot, grant);
+        group->record.directories += is_directory;
+        group_bitmap_end_change(handle, volume, number, BITMAP_OF_INODES, bitmap);
+        volume->free_inodes--;
+        grant->ino = first_ino + slot;
+    }
+    page_put(volume->cache, bitmap);
+    return err;
+}
+
+int inode_number_allocate(struct handle *handle, struct volume *volume, uint32_t parent_ino,
+                          bool is_directory, struct inode_grant *grant)
+{
+    uint32_t groups = volume->geometry.group_count;
+    uint32_t first = preferred_group(volume, parent_ino, is_directory);
+    int err = -ENOSPC;
+    for (uint64_t i = 0; i < groups && err == -ENOSPC && volume->free_inodes > 0; i++)
+        err = try_group(handle, volume, (first + i) % groups, is_directory, grant);
+    return err;
+}
+
+int inode_number_free(struct handle *handle, struct volume *volume, uint32_t ino, bool is_directory)
+{
+    uint32_t number = group_of_inode(&volume->geometry, ino);
+    uint32_t slot = (ino - 1) % volume->geometry.inodes_per_group;
+    struct page *bitmap;
+    int err = group_bitmap_get(volume, number, BITMAP_OF_INODES, &bitmap);
+    if (err)
+        return err;
+
+    struct group *group = &volume->groups[number];
+    pthread_mutex_lock(&group->mutex);
+    if (bitmap_test(bitmap->data, slot)) {
+        bitmap_fill(bitmap->data, slot, 1, false);
+        group->record.free_inodes++;
+        group->record.directories -= is_directory && group->record.directories > 0;
+        volume->free_inodes++;
+        group_bitmap_end_change(handle, volume, number, BITMAP_OF_INODES, bitmap);
+    } else {
+        pthread_mutex_unlock(&group->mutex);
+        err = volume_damaged(volume, "it shows an inode in use as free",
+                             "the inode bitmap of group %" PRIu32, number);
+    }
+    page_put(volume->cache, bitmap);
+    return err;
+}

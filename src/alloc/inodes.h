@@ -1,0 +1,17 @@
+/* The inode allocator: files stay near their directory, and top-level directories spread out. */
+#pragma once
+
+#include "alloc/volume.h"
+
+/* Both bitmaps and a descriptor block. */
+#define INODE_ALLOC_CREDITS 3
+
+struct inode_grant {
+    uint32_t ino;
+    bool is_block_unused; /* its block of the inode table has never held an inode */
+};
+
+int inode_number_allocate(struct handle *handle, struct volume *volume, uint32_t parent_ino,
+                          bool is_directory, struct inode_grant *grant);
+int inode_number_free(struct handle *handle, struct volume *volume, uint32_t ino,
+                      bool is_directory);

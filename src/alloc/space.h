@@ -1,0 +1,27 @@
+/* Counting free blocks, and promising them to data that has none yet. */
+#pragma once
+
+#include "alloc/volume.h"
+
+/* How deep into the free space a request may reach. Each may use what those before it may. */
+enum space_class {
+    SPACE_USER,
+    SPACE_ROOT,     /* also the blocks that mke2fs -m keeps */
+    SPACE_POOL,     /* also the pool: for trees that must grow so that blocks can be freed */
+    SPACE_PROMISED, /* anything: writeback, drawing on its reservation */
+};
+
+struct space_report {
+    uint64_t free_blocks;
+    uint64_t user_blocks;
+    /* True if writeback and a commit would make more blocks usable. */
+    bool can_reclaim;
+};
+
+int space_reserve(struct volume *volume, struct reservation wanted, enum space_class reach);
+void space_unreserve(struct volume *volume, struct reservation reserved);
+struct space_report space_report(struct volume *volume);
+
+/* For the allocator: takes up to `wanted` blocks off the count, and returns how many. */
+uint32_t space_take(struct volume *volume, uint32_t wanted, enum space_class reach);
+void space_give_back(struct volume *volume, uint32_t count);

@@ -1,0 +1,84 @@
+/* Reading, adding and sealing a directory's blocks. */
+#include "dir/internal.h"
+
+#define MAX_DIR_BYTES (2 * GIB)
+
+bool dir_is_indexed(const struct inode *dir)
+{
+    return dir->volume->geometry.has_dir_index && (dir->record.flags & EXT2_INDEX_FL);
+}
+
+uint32_t dir_block_count(const struct inode *dir)
+{
+    return dir->size >> dir->volume->geometry.block_shift;
+}
+
+struct expected_block {
+    struct block_format format;
+    enum block_kind kind;
+};
+
+static const char *verify(const void *context, uint64_t pblk UNUSED, uint8_t *block)
+{
+    const struct expected_block *expected = context;
+    if (expected->kind == KIND_DIR_LEAF)
+        return dir_leaf_verify(&expected->format, block);
+    return htree_verify(&expected->format, block, expected->kind == KIND_HTREE_ROOT);
+}
+
+int dir_read(struct inode *dir, uint32_t lblk, enum block_kind kind, struct page **buffer)
+{
+    struct buffer_type type = {
+        .kind = buffer_kind(kind, dir->ino),
+        .verify = verify,
+        .context = &(struct expected_block){map_block_format(&dir->map), kind},
+    };
+    return contents_read(dir, lblk, &type, buffer);
+}
+
+int dir_read_next_leaf(struct inode *dir, uint32_t *lblk, struct page **buffer)
+{
+    *buffer = NULL;
+    struct extent run;
+    for (; *lblk < dir_block_count(dir); *lblk += run.length) {
+        int err = map_lookup(&dir->map, *lblk, &run);
+        if (err)
+            return err;
+        if (run.state == EXTENT_WRITTEN)
+            return dir_read(dir, *lblk, KIND_DIR_LEAF, buffer);
+    }
+    return 0;
+}
+
+int dir_grow(struct handle *handle, struct inode *dir, enum block_kind kind, enum space_class reach,
+             uint32_t *lblk, struct page **buffer)
+{
+    uint64_t new_size = dir->size + dir->volume->geometry.block_bytes;
+    if (new_size >= MAX_DIR_BYTES)
+        return -ENOSPC;
+    *lblk = dir_block_count(dir);
+    int err = contents_add(handle, dir, *lblk, kind, reach, buffer);
+    if (!err)
+        dir->size = dir->record.disk_size = new_size;
+    return err;
+}
+
+void dir_dirty(struct handle *handle, struct inode *dir, struct page *buffer)
+{
+    struct block_format format = map_block_format(&dir->map);
+    if (buffer->kind == buffer_kind(KIND_DIR_LEAF, dir->ino))
+        dir_leaf_seal(&format, buffer->data);
+    else
+        htree_seal(&format, buffer->data, buffer->kind == buffer_kind(KIND_HTREE_ROOT, dir->ino));
+    journal_dirty(handle, buffer);
+}
+
+int dir_insert(struct handle *handle, struct inode *dir, struct page *leaf,
+               const struct new_entry *entry)
+{
+    struct block_format format = map_block_format(&dir->map);
+    if (!dir_leaf_insert(&format, leaf->data, entry->name, entry->ino, entry->type))
+        return -ENOSPC;
+    dir_dirty(handle, dir, leaf);
+    return 0;
+}

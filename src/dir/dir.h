@@ -1,0 +1,48 @@
+/*
+ * Directories. Callers hold the directory's lock: shared to read, exclusive to change. After a
+ * change they store the inode, even on failure, since it may have grown.
+ */
+#pragma once
+
+#include "format/dir_leaf.h"
+#include "inode/contents.h"
+
+/* At worst: the root or a node splits, and so does a leaf. */
+#define DIR_ADD_CREDITS (2 * CONTENTS_ADD_CREDITS + 4)
+#define DIR_EDIT_CREDITS 1
+
+/* Where a name is. It pins its block, and is good until the directory next changes. */
+struct dir_spot {
+    struct inode *dir;
+    struct page *buffer;
+    dir_entry *entry;
+};
+
+/* Release the spot whatever the result. Finds ".." too. */
+int dir_find(struct inode *dir, struct name name, struct dir_spot *spot);
+void dir_spot_release(struct dir_spot *spot);
+int dir_lookup(struct inode *dir, struct name name, uint32_t *ino);
+
+/* The name must be absent. */
+int dir_add(struct handle *handle, struct inode *dir, struct name name, const struct inode *target,
+            enum space_class reach);
+void dir_remove(struct handle *handle, struct dir_spot *spot);
+void dir_repoint(struct handle *handle, struct dir_spot *spot, const struct inode *target);
+/* Gives a new directory its first block. */
+int dir_format(struct handle *handle, struct inode *dir, uint32_t parent_ino,
+               enum space_class reach);
+
+struct dir_item {
+    struct name name;
+    uint32_t ino;
+    mode_t type;
+    uint64_t next_cookie; /* where a listing resumes after this item; 0 is the start */
+};
+
+/* Returns false to stop. */
+typedef bool dir_visitor(void *context, const struct dir_item *item);
+
+/* A name that stays in the directory is listed once, however the directory changes meanwhile. */
+int dir_list(struct inode *dir, uint64_t cookie, dir_visitor *visit, void *context);
+/* -ENOTEMPTY if it is not. */
+int dir_check_empty(struct inode *dir);

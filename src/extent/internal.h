@@ -1,0 +1,48 @@
+/* What the files behind a block map share. Callers hold the map's lock. */
+#pragma once
+
+#include "extent/map.h"
+
+enum {
+    /* An edit looks at the extent that it hits and its two neighbours, and can cut one in three. */
+    EDIT_MAX_BEFORE = 3,
+    EDIT_MAX_AFTER = EDIT_MAX_BEFORE + 2,
+};
+
+/* edit.c: lays `change` over sorted extents, and merges those that then adjoin. */
+unsigned extents_overlay(const struct extent *before, unsigned count, const struct extent *change,
+                         bool for_disk, struct extent *after);
+/*
+ * The run at `lblk`, given the extents on either side, which may be NULL. For a hole, `pblk` is the
+ * block that would keep the file in line, or 0.
+ */
+struct extent extents_run_at(uint32_t lblk, const struct extent *previous,
+                             const struct extent *next, uint32_t limit);
+
+struct tree_level {
+    struct page *buffer; /* NULL for the root */
+    extent_node *node;
+    int index; /* the entry followed; in a leaf -1 if all lie further on */
+};
+
+struct tree_path {
+    struct tree_level levels[EXTENT_MAX_DEPTH + 1]; /* from the root down */
+    unsigned depth;
+    uint32_t limit; /* where the next leaf begins */
+};
+
+/* path.c */
+int tree_descend(struct block_map *map, uint32_t lblk, struct tree_path *path);
+int tree_read_child(struct block_map *map, const extent_node *parent, unsigned index,
+                    struct page **child);
+void tree_release(struct block_map *map, struct tree_path *path);
+int tree_lookup(struct block_map *map, uint32_t lblk, struct extent *run);
+
+/* tree.c: `change` lies within one run of the tree. */
+int tree_apply(struct handle *handle, struct block_map *map, const struct extent *change,
+               enum space_class reach);
+
+/* preload.c */
+struct extent preloaded_lookup(const struct preloaded *preloaded, uint32_t lblk);
+void preloaded_apply(struct block_map *map, const struct extent *change);
+void preloaded_discard(struct block_map *map);

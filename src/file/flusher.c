@@ -1,0 +1,219 @@
+#include "file/flusher.h"
+
+#include "file/writeback.h"
+
+#define IN_FLIGHT_BYTES (8 * MIB)
+
+static size_t unwritten_pages(const struct flusher *flusher)
+{
+    const struct cache *cache = flusher->volume->cache;
+    return cache->dirty_count + cache->writeback_count;
+}
+
+static void enqueue_locked(struct flusher *flusher, struct inode *inode)
+{
+    inode->dirty_sequence = flusher->next_sequence++;
+    TAILQ_INSERT_TAIL(&flusher->inodes, inode, dirty_link);
+}
+
+static void dequeue_locked(struct flusher *flusher, struct inode *inode)
+{
+    TAILQ_REMOVE(&flusher->inodes, inode, dirty_link);
+    inode->dirty_sequence = 0;
+}
+
+static void wake(struct flusher *flusher)
+{
+    if (!flusher->is_working && !atomic_exchange(&flusher->is_working, true))
+        chore_kick(&flusher->chore);
+}
+
+void flusher_queue(struct flusher *flusher, struct inode *inode)
+{
+    pthread_mutex_lock(&flusher->mutex);
+    if (inode->dirty_sequence == 0) {
+        inode_hold(inode);
+        enqueue_locked(flusher, inode);
+    }
+    pthread_mutex_unlock(&flusher->mutex);
+    if (flusher->volume->cache->dirty_count > flusher->background_pages)
+        wake(flusher);
+}
+
+void flusher_throttle(struct flusher *flusher)
+{
+    if (unwritten_pages(flusher) <= flusher->throttle_pages)
+        return;
+    pthread_mutex_lock(&flusher->mutex);
+    while (unwritten_pages(flusher) > flusher->throttle_pages) {
+        wake(flusher);
+        waitq_wait(&flusher->progress, &flusher->mutex, "dirty data to be written");
+    }
+    pthread_mutex_unlock(&flusher->mutex);
+}
+
+void flusher_job_begins(struct flusher *flusher, struct write_job *job)
+{
+    pthread_mutex_lock(&flusher->mutex);
+    job->sequence = flusher->next_sequence++;
+    TAILQ_INSERT_TAIL(&flusher->jobs, job, link);
+    pthread_mutex_unlock(&flusher->mutex);
+}
+
+void flusher_job_ends(struct flusher *flusher, struct write_job *job)
+{
+    pthread_mutex_lock(&flusher->mutex);
+    flusher->flush_ticket = device_flush_ticket(flusher->volume->device);
+    TAILQ_REMOVE(&flusher->jobs, job, link);
+    waitq_wake_all(&flusher->progress);
+    pthread_mutex_unlock(&flusher->mutex);
+}
+
+void flusher_release(struct flusher *flusher, struct inode *inode, struct reservation reserved)
+{
+    inode->delayed_blocks -= reserved.data_blocks;
+    space_unreserve(flusher->volume, reserved);
+}
+
+void flusher_drop_pages(struct flusher *flusher, struct inode *inode, uint32_t first, uint32_t end)
+{
+    struct cache *cache = flusher->volume->cache;
+    pages_wait_writeback(cache, &inode->pages, first, end);
+    flusher_release(flusher, inode, pages_drop(cache, &inode->pages, first, end));
+    pthread_mutex_lock(&flusher->mutex);
+    waitq_wake_all(&flusher->progress);
+    pthread_mutex_unlock(&flusher->mutex);
+}
+
+void flusher_discard(struct flusher *flusher, struct inode *inode)
+{
+    flusher_drop_pages(flusher, inode, 0, LBLK_END);
+    pthread_mutex_lock(&flusher->mutex);
+    bool was_queued = inode->dirty_sequence != 0;
+    if (was_queued)
+        dequeue_locked(flusher, inode);
+    pthread_mutex_unlock(&flusher->mutex);
+    if (was_queued)
+        inode_put(inode);
+}
+
+/* Keeps the device's queue short, so that an fsync never stands behind a long backlog. */
+static void wait_for_device(struct flusher *flusher)
+{
+    pthread_mutex_lock(&flusher->mutex);
+    while (flusher->volume->cache->writeback_count > flusher->in_flight_pages)
+        waitq_wait(&flusher->progress, &flusher->mutex, "writes in flight");
+    pthread_mutex_unlock(&flusher->mutex);
+}
+
+/*
+ * An inode goes to the back only after all that it had is submitted. So once none is left from
+ * before some moment, everything from before that moment is on its way.
+ */
+static void requeue_or_retire(struct flusher *flusher, struct inode *inode, uint64_t sequence)
+{
+    inode_lock_shared(inode);
+    bool is_dirty = writeback_is_needed(inode);
+    pthread_mutex_lock(&flusher->mutex);
+    bool is_ours = inode->dirty_sequence == sequence;
+    if (is_ours)
+        dequeue_locked(flusher, inode);
+    if (is_ours && is_dirty)
+        enqueue_locked(flusher, inode);
+    pthread_mutex_unlock(&flusher->mutex);
+    inode_unlock(inode);
+    if (is_ours && !is_dirty)
+        inode_put(inode);
+}
+
+/* False if no inode was queued before `limit`. */
+static bool write_oldest(struct flusher *flusher, uint64_t limit)
+{
+    pthread_mutex_lock(&flusher->mutex);
+    struct inode *inode = TAILQ_FIRST(&flusher->inodes);
+    uint64_t sequence = inode ? inode->dirty_sequence : limit;
+    if (sequence < limit)
+        inode_hold(inode);
+    pthread_mutex_unlock(&flusher->mutex);
+    if (sequence >= limit)
+        return false;
+
+    struct writeback writeback = writeback_of(flusher, inode, 0, LBLK_END, true);
+    do {
+        wait_for_device(flusher);
+        fiber_yield();
+    } while (writeback_step(&writeback));
+    requeue_or_retire(flusher, inode, sequence);
+    inode_put(inode);
+    return true;
+}
+
+static void flusher_main(void *argument)
+{
+    struct flusher *flusher = argument;
+    struct cache *cache = flusher->volume->cache;
+    while (chore_wait(&flusher->chore, NO_DEADLINE)) {
+        flusher->is_working = false;
+        while (cache->dirty_count > flusher->background_pages / 2 &&
+               write_oldest(flusher, UINT64_MAX))
+            continue;
+    }
+}
+
+static uint64_t next_sequence(struct flusher *flusher)
+{
+    pthread_mutex_lock(&flusher->mutex);
+    uint64_t sequence = flusher->next_sequence;
+    pthread_mutex_unlock(&flusher->mutex);
+    return sequence;
+}
+
+/* Returns the flush ticket that covers them. */
+static uint64_t wait_for_jobs(struct flusher *flusher)
+{
+    pthread_mutex_lock(&flusher->mutex);
+    uint64_t limit = flusher->next_sequence;
+    while (!TAILQ_EMPTY(&flusher->jobs) && TAILQ_FIRST(&flusher->jobs)->sequence < limit)
+        waitq_wait(&flusher->progress, &flusher->mutex, "writes in flight");
+    uint64_t ticket = flusher->flush_ticket;
+    pthread_mutex_unlock(&flusher->mutex);
+    return ticket;
+}
+
+int flusher_sync_all(struct flusher *flusher)
+{
+    uint64_t limit = next_sequence(flusher);
+    while (write_oldest(flusher, limit))
+        continue;
+    uint64_t ticket = wait_for_jobs(flusher);
+    int err = journal_commit_all(flusher->volume->journal);
+    return err ? err : writeback_flush(flusher->volume, ticket);
+}
+
+void flusher_start(struct flusher *flusher, struct volume *volume)
+{
+    size_t pages = volume->cache->page_count;
+    *flusher = (struct flusher){
+        .volume = volume,
+        .background_pages = pages / 8,
+        .throttle_pages = pages * 3 / 8,
+        .in_flight_pages = IN_FLIGHT_BYTES / volume->geometry.block_bytes,
+        .next_sequence = 1,
+    };
+    TAILQ_INIT(&flusher->inodes);
+    TAILQ_INIT(&flusher->jobs);
+    chore_start(&flusher->chore, sched_background_worker(volume->device->sched), "the flusher",
+                flusher_main, flusher);
+}
+
+void flusher_stop(struct flusher *flusher)
+{
+    chore_stop(&flusher->chore);
+    struct inode *inode;
+    while ((inode = TAILQ_FIRST(&flusher->inodes))) {
+        inode_hold(inode);
+        flusher_discard(flusher, inode);
+        inode_put(inode);
+    }
+    wait_for_jobs(flusher);
+}

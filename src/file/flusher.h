@@ -1,0 +1,59 @@
+/*
+ * The flusher: which inodes have something to write, the writes in flight, and the limits on both.
+ * A queued inode has a reference, so its dirty pages keep it in memory.
+ */
+#pragma once
+
+#include "inode/inode.h"
+#include "lbio_uring/lbio.h"
+#include "sched/chore.h"
+
+/* One run of pages on its way to the device. */
+struct write_job {
+    struct io_batch batch;
+    struct flusher *flusher;
+    struct inode *inode;
+    struct transaction *ordered_with;
+    bool is_exposed; /* that transaction makes the blocks readable */
+    uint64_t sequence;
+    TAILQ_ENTRY(write_job) link;
+    size_t count;
+    struct page *pages[];
+};
+
+struct flusher {
+    struct volume *volume;
+    struct chore chore;
+    atomic_bool is_working;
+    size_t background_pages; /* dirty pages that start background writeback */
+    size_t throttle_pages;   /* dirty and in flight, that make writers wait */
+    size_t in_flight_pages;  /* that make background writeback wait */
+
+    pthread_mutex_t mutex;
+    uint64_t next_sequence;
+    TAILQ_HEAD(, inode) inodes;
+    TAILQ_HEAD(, write_job) jobs;
+    uint64_t flush_ticket; /* covers every job that has ended */
+    struct waitq progress;
+};
+
+void flusher_start(struct flusher *flusher, struct volume *volume);
+/* Discards whatever could not be written. */
+void flusher_stop(struct flusher *flusher);
+
+/* With the inode locked exclusively, after dirtying its pages or times. */
+void flusher_queue(struct flusher *flusher, struct inode *inode);
+/* Waits while too much is dirty. Hold no lock. */
+void flusher_throttle(struct flusher *flusher);
+/* Makes durable everything that was written or changed before the call. Hold no lock. */
+int flusher_sync_all(struct flusher *flusher);
+
+/* With the inode locked exclusively: forgets pages, dirty or not, once their writes have ended. */
+void flusher_drop_pages(struct flusher *flusher, struct inode *inode, uint32_t first, uint32_t end);
+/* The same for all of an inode that nobody can reach any more. The caller has a reference. */
+void flusher_discard(struct flusher *flusher, struct inode *inode);
+
+/* For writeback.c. */
+void flusher_job_begins(struct flusher *flusher, struct write_job *job);
+void flusher_job_ends(struct flusher *flusher, struct write_job *job);
+void flusher_release(struct flusher *flusher, struct inode *inode, struct reservation reserved);

@@ -1,0 +1,176 @@
+/* stat, chmod, chown, truncate and times. */
+#include "fs/internal.h"
+
+#define RELATIME_MAX_AGE_S (24 * 60 * 60)
+
+bool has_flags(const struct inode *inode, uint32_t flags)
+{
+    return inode->record.flags & flags;
+}
+
+void fs_getattr(struct inode *inode, struct stat *attributes)
+{
+    const struct inode_record *record = &inode->record;
+    uint32_t block_bytes = inode->volume->geometry.block_bytes;
+    inode_lock_shared(inode);
+    *attributes = (struct stat){
+        .st_ino = inode->ino,
+        .st_mode = record->mode,
+        .st_nlink = record->links,
+        .st_uid = record->uid,
+        .st_gid = record->gid,
+        .st_rdev = S_ISCHR(inode->type) || S_ISBLK(inode->type) ? inode_record_device(record) : 0,
+        .st_size = inode->size,
+        .st_blksize = block_bytes,
+        .st_atim = record->atime,
+        .st_mtim = record->mtime,
+        .st_ctim = record->ctime,
+    };
+    /* Delayed first: a block on its way from one count to the other must not be missed. */
+    uint64_t blocks = inode->delayed_blocks;
+    attributes->st_blocks = (blocks + map_block_count(&inode->map)) * (block_bytes / S_BLKSIZE);
+    inode_unlock(inode);
+}
+
+static bool is_before(struct timespec a, struct timespec b)
+{
+    return a.tv_sec < b.tv_sec || (a.tv_sec == b.tv_sec && a.tv_nsec < b.tv_nsec);
+}
+
+static bool atime_is_due(const struct fs *fs, const struct inode *inode)
+{
+    const struct inode_record *record = &inode->record;
+    if (has_flags(inode, EXT2_NOATIME_FL))
+        return false;
+    return fs->config.atime == ATIME_STRICT || !is_before(record->mtime, record->atime) ||
+           !is_before(record->ctime, record->atime) ||
+           time(NULL) - record->atime.tv_sec >= RELATIME_MAX_AGE_S;
+}
+
+void touch_atime(struct fs *fs, struct inode *inode)
+{
+    if (fs->config.atime == ATIME_NEVER || fs_is_read_only(fs) ||
+        (fs->config.skips_directory_atime && S_ISDIR(inode->type)))
+        return;
+    inode_lock_shared(inode);
+    bool is_due = atime_is_due(fs, inode);
+    inode_unlock(inode);
+    if (!is_due)
+        return;
+    inode_lock(inode);
+    inode->record.atime = inode_now(inode);
+    inode->has_stale_times = true;
+    flusher_queue(&fs->flusher, inode);
+    inode_unlock(inode);
+    fs_note_change(fs);
+}
+
+static mode_t setid_bits_to_drop(const struct caller *caller, const struct inode *inode)
+{
+    mode_t mode = inode->record.mode;
+    if (!caller->drops_setid || S_ISDIR(mode))
+        return 0;
+    bool drops_setgid =
+        (mode & S_ISGID) &&
+        ((mode & S_IXGRP) || (caller->uid != 0 && !caller_in_group(caller, inode->record.gid)));
+    return (mode & S_ISUID) | (drops_setgid ? S_ISGID : 0);
+}
+
+int drop_privileges(struct fs *fs, const struct caller *caller, struct inode *inode)
+{
+    struct xattr_key capability = {XATTR_SPACE_SECURITY, name_of("capability")};
+    if (!inode->lacks_capability) {
+        uint8_t *value = NULL;
+        size_t bytes;
+        int err = xattr_get(inode, capability, &value, &bytes);
+        free(value);
+        if (err && err != -ENODATA)
+            return err;
+        inode->lacks_capability = err == -ENODATA;
+    }
+    mode_t dropped = setid_bits_to_drop(caller, inode);
+    if (inode->lacks_capability && !dropped)
+        return 0;
+
+    struct handle handle;
+    int err = journal_start(fs->journal, XATTR_CREDITS, &handle);
+    if (err)
+        return err;
+    if (!inode->lacks_capability)
+        err = xattr_apply(&handle, inode,
+                          &(struct xattr_change){.key = capability, .reach = SPACE_POOL});
+    if (!err && dropped) {
+        inode->record.mode &= ~dropped;
+        inode->has_lost_setid = true;
+    }
+    return inode_store_and_stop(&handle, inode, err);
+}
+
+static void set_time(const struct inode *inode, struct timespec *field, struct timespec wanted,
+                     struct timespec now)
+{
+    *field = wanted.tv_nsec == UTIME_NOW ? now : inode_time_clamp(&inode->volume->geometry, wanted);
+}
+
+static int set_fields(struct fs *fs, const struct caller *caller, struct inode *inode,
+                      unsigned which, const struct stat *wanted)
+{
+    struct inode_record *record = &inode->record;
+    struct handle handle;
+    int err = journal_start(fs->journal, XATTR_CREDITS, &handle);
+    if (err)
+        return err;
+    if (which & SET_MODE)
+        err = inode_acl_chmod(&handle, inode, wanted->st_mode, caller_reach(fs, caller));
+    if (err)
+        return inode_store_and_stop(&handle, inode, err);
+
+    struct timespec now = record->ctime = inode_now(inode);
+    if (which & SET_UID)
+        record->uid = wanted->st_uid;
+    if (which & SET_GID)
+        record->gid = wanted->st_gid;
+    if (which & SET_SIZE)
+        record->mtime = now;
+    if (which & SET_ATIME)
+        set_time(inode, &record->atime, wanted->st_atim, now);
+    if (which & SET_MTIME)
+        set_time(inode, &record->mtime, wanted->st_mtim, now);
+    if (which & SET_CTIME)
+        set_time(inode, &record->ctime, wanted->st_ctim, now);
+    return inode_store_and_stop(&handle, inode, 0);
+}
+
+static int check_setattr(const struct inode *inode, unsigned which, const struct stat *wanted)
+{
+    /* An append-only file may be touched; a kernel that owns the times also sends its ctime. */
+    bool backdates = ((which & SET_ATIME) && wanted->st_atim.tv_nsec != UTIME_NOW) ||
+                     ((which & SET_MTIME) && wanted->st_mtim.tv_nsec != UTIME_NOW);
+    bool alters =
+        (which & (SET_MODE | SET_UID | SET_GID | SET_SIZE)) || (backdates && !(which & SET_CTIME));
+    if (has_flags(inode, EXT2_IMMUTABLE_FL) || (has_flags(inode, EXT2_APPEND_FL) && alters))
+        return -EPERM;
+    if (!(which & SET_SIZE))
+        return 0;
+    if (S_ISDIR(inode->type))
+        return -EISDIR;
+    return S_ISREG(inode->type) && wanted->st_size >= 0 ? 0 : -EINVAL;
+}
+
+int fs_setattr(struct fs *fs, const struct caller *caller, struct inode *inode, unsigned which,
+               const struct stat *wanted)
+{
+    if (fs_is_read_only(fs))
+        return -EROFS;
+    inode_lock(inode);
+    int err = check_setattr(inode, which, wanted);
+    if (!err && (which & (SET_UID | SET_GID | SET_SIZE)) && !S_ISDIR(inode->type))
+        err = drop_privileges(fs, caller, inode);
+    if (!err && (which & SET_SIZE))
+        err = file_truncate(&fs->flusher, inode, wanted->st_size);
+    if (!err)
+        err = set_fields(fs, caller, inode, which, wanted);
+    inode_unlock(inode);
+    fs_note_change(fs);
+    return err;
+}

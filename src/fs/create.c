@@ -1,0 +1,131 @@
+/* Making files, directories, symlinks and special files. */
+#include "fs/internal.h"
+
+static uint32_t inherited_flags(const struct inode *dir, mode_t mode)
+{
+    uint32_t mask = EXT2_NODUMP_FL | EXT2_NOATIME_FL;
+    if (S_ISREG(mode) || S_ISDIR(mode))
+        mask |= EXT2_SECRM_FL | EXT2_UNRM_FL | EXT2_COMPR_FL | EXT2_SYNC_FL | EXT2_NOCOMPR_FL |
+                EXT3_JOURNAL_DATA_FL | EXT2_NOTAIL_FL;
+    if (S_ISDIR(mode))
+        mask |= EXT2_DIRSYNC_FL;
+    return dir->record.flags & mask;
+}
+
+static struct inode_record new_record(const struct caller *caller, const struct inode *dir,
+                                      const struct new_node *node, bool has_default_acl)
+{
+    struct timespec now = inode_now(dir);
+    struct inode_record record = {
+        .mode = node->mode & ~(has_default_acl ? 0 : caller->umask & ACCESSPERMS),
+        .uid = caller->uid,
+        .gid = caller->gid,
+        .flags = inherited_flags(dir, node->mode),
+        .atime = now,
+        .mtime = now,
+        .ctime = now,
+    };
+    if (dir->record.mode & S_ISGID) {
+        record.gid = dir->record.gid;
+        record.mode |= S_ISDIR(node->mode) ? S_ISGID : 0;
+    }
+    if (S_ISLNK(node->mode)) {
+        record.mode = S_IFLNK | ACCESSPERMS;
+        record.disk_size = strlen(node->target);
+    }
+    if (S_ISCHR(node->mode) || S_ISBLK(node->mode))
+        inode_record_set_device(&record, node->device);
+    return record;
+}
+
+int node_begin(struct fs *fs, struct handle *handle, const struct caller *caller, struct inode *dir,
+               const struct new_node *node, struct inode **inode)
+{
+    *inode = NULL;
+    struct acl *acl = NULL;
+    int err = S_ISLNK(node->mode) ? 0 : inode_acl_get(dir, XATTR_SPACE_ACL_DEFAULT, &acl);
+    struct inode_record record = new_record(caller, dir, node, acl != NULL);
+    if (!err)
+        err = inode_create(handle, &fs->inodes, dir->ino, &record, inode);
+
+    enum space_class reach = caller_reach(fs, caller);
+    if (!err && acl)
+        err = inode_acl_inherit(handle, *inode, acl, reach);
+    if (!err && S_ISDIR(node->mode))
+        err = dir_format(handle, *inode, dir->ino, reach);
+    if (!err && S_ISLNK(node->mode))
+        err = symlink_write(handle, *inode, node->target, reach);
+    free(acl);
+    return err;
+}
+
+int node_finish(struct handle *handle, struct inode *inode, bool has_name, int result)
+{
+    if (!inode)
+        return result;
+    if (has_name)
+        inode->record.links = S_ISDIR(inode->type) ? 2 : 1;
+    int err = inode_store(handle, inode);
+    if (!err && !has_name)
+        err = orphan_add(handle, inode);
+    return err ? err : result;
+}
+
+static int create_locked(struct fs *fs, const struct caller *caller, struct inode *dir,
+                         const struct new_node *node, struct inode **inode)
+{
+    int err = check_can_add(dir, S_ISDIR(node->mode));
+    if (!err && node->name)
+        err = check_name_is_free(dir, node->name);
+    struct handle handle;
+    if (!err)
+        err = journal_start(fs->journal, NODE_CREDITS + DIR_ADD_CREDITS + INODE_STORE_CREDITS,
+                            &handle);
+    if (err)
+        return err;
+
+    err = node_begin(fs, &handle, caller, dir, node, inode);
+    if (!node->name)
+        return journal_stop(&handle, node_finish(&handle, *inode, false, err));
+    if (!err)
+        err = dir_add(&handle, dir, name_of(node->name), *inode, caller_reach(fs, caller));
+    if (!err) {
+        count_subdirectory(dir, S_ISDIR(node->mode));
+        inode_touch_contents(dir);
+    }
+    return inode_store_and_stop(&handle, dir, node_finish(&handle, *inode, !err, err));
+}
+
+static int check_node(const struct fs *fs, const struct inode *dir, const struct new_node *node)
+{
+    if (dir_type_of_mode(node->mode) == EXT2_FT_UNKNOWN || S_ISLNK(node->mode) != !!node->target)
+        return -EINVAL;
+    if (node->target && !*node->target)
+        return -ENOENT;
+    if (node->target && strlen(node->target) >= fs->volume.geometry.block_bytes)
+        return -ENAMETOOLONG;
+    return check_directory_change(fs, dir, node->name);
+}
+
+int fs_create(struct fs *fs, const struct caller *caller, struct inode *dir,
+              const struct new_node *node, struct fs_entry *entry)
+{
+    int err = check_node(fs, dir, node);
+    if (err)
+        return err;
+    struct inode *inode;
+    unsigned tries = 0;
+    do {
+        inode = NULL;
+        inode_lock(dir);
+        err = create_locked(fs, caller, dir, node, &inode);
+        if (inode)
+            inode->users++;
+        err = end_directory_change(fs, dir, err);
+        if (err)
+            fs_forget(fs, inode, 1);
+    } while (fs_should_retry(fs, err, &tries));
+    if (!err)
+        fill_entry(inode, entry);
+    return err;
+}

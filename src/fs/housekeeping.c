@@ -1,0 +1,98 @@
+/* Commits that nobody asked for, recording errors, and finding space when it has run out. */
+#include "fs/internal.h"
+
+/* sync(2) may never reach a FUSE server, so a pause this long stands in for it. */
+#define IDLE_NS (250 * NS_PER_MS)
+/* How long after an unlink the kernel's FORGET, which frees the space, may still be on its way. */
+#define FORGET_WINDOW_NS (200 * NS_PER_MS)
+#define FORGET_WAIT_NS (5 * NS_PER_MS)
+
+enum {
+    SPACE_RETRIES = 4
+};
+
+void housekeeper_alert(void *context)
+{
+    chore_kick(&((struct fs *)context)->housekeeper);
+}
+
+void fs_note_change(struct fs *fs)
+{
+    fs->changes++;
+    if (!fs->housekeeper_is_awake && !atomic_exchange(&fs->housekeeper_is_awake, true))
+        housekeeper_alert(fs);
+}
+
+static void record_damage(struct fs *fs)
+{
+    struct volume *volume = &fs->volume;
+    struct handle handle;
+    if (journal_start(fs->journal, 1, &handle) != 0)
+        return;
+    lock_exclusive(&volume->super_lock, RANK_ORPHANS);
+    superblock_note_error(volume->super);
+    journal_dirty(&handle, volume->super_buffer);
+    unlock(&volume->super_lock, RANK_ORPHANS);
+    journal_stop(&handle, 0);
+    journal_commit_all(fs->journal);
+}
+
+void fs_record_errors(struct fs *fs)
+{
+    if (fs->volume.is_damaged && !fs->has_recorded_damage) {
+        fs->has_recorded_damage = true;
+        record_damage(fs);
+    }
+    /* In both places: replay may overwrite the superblock, and only e2fsck looks in the journal. */
+    if (journal_is_aborted(fs->journal) && !fs->has_recorded_abort) {
+        int err = journal_record_error(fs->journal);
+        fs->has_recorded_abort = superblock_mark_failed(fs) == 0 && !err;
+    }
+}
+
+/* Returns when changes pause or the interval is up; false if the mount is ending. */
+static bool wait_for_lull(struct fs *fs)
+{
+    uint64_t deadline_ns = monotonic_ns() + fs->config.commit_interval_s * NS_PER_S;
+    uint64_t seen;
+    do {
+        seen = fs->changes;
+        if (!chore_wait(&fs->housekeeper, min_u64(deadline_ns, monotonic_ns() + IDLE_NS)))
+            return false;
+    } while (fs->changes != seen && monotonic_ns() < deadline_ns);
+    return true;
+}
+
+void housekeeper_main(void *argument)
+{
+    struct fs *fs = argument;
+    while (chore_wait(&fs->housekeeper, NO_DEADLINE) &&
+           (fs_is_read_only(fs) || wait_for_lull(fs))) {
+        fs->housekeeper_is_awake = false;
+        fs_sync(fs);
+        fs_record_errors(fs);
+    }
+}
+
+bool fs_should_retry(struct fs *fs, int error, unsigned *tries)
+{
+    if (error != -ENOSPC || ++*tries > SPACE_RETRIES)
+        return false;
+    bool expects_forget = monotonic_ns() - fs->last_unlink_ns < FORGET_WINDOW_NS;
+    if (expects_forget)
+        fiber_sleep(FORGET_WAIT_NS);
+    bool had_deletions = inode_table_wait_for_deletions(&fs->inodes);
+    if (space_report(&fs->volume).can_reclaim)
+        return fs_sync(fs) == 0;
+    /* Another may have reclaimed it between our failure and now. */
+    return had_deletions || expects_forget || *tries == 1;
+}
+
+int end_directory_change(struct fs *fs, struct inode *dir, int result)
+{
+    bool must_commit =
+        fs->config.syncs_directories || has_flags(dir, EXT2_SYNC_FL | EXT2_DIRSYNC_FL);
+    inode_unlock(dir);
+    fs_note_change(fs);
+    return !result && must_commit ? journal_commit(fs->journal, dir->sync_tid) : result;
+}

@@ -1,0 +1,286 @@
+/*
+ * Rename. Locks are taken in this order: the rename lock, if two directories are involved, which
+ * freezes the shape of the tree; the two parents, an ancestor first and else by number; then the
+ * two inodes, directories first and else by number.
+ */
+#include "fs/internal.h"
+
+#include <stdio.h>
+
+/* Two names, two "..", four inodes, an orphan, a whiteout and a new entry. */
+#define RENAME_CREDITS                                                                             \
+    (4 * DIR_EDIT_CREDITS + 4 * INODE_STORE_CREDITS + ORPHAN_CREDITS + INODE_CREATE_CREDITS +      \
+     XATTR_CREDITS + DIR_ADD_CREDITS)
+
+struct side {
+    struct inode *dir;
+    struct name name;
+    uint32_t way_to_other; /* if `dir` is above the other side's: its child on the way there */
+    struct inode *inode;   /* NULL if the name is free */
+    struct dir_spot spot;
+    struct dir_spot parent_link; /* the inode's "..", if that has to change */
+};
+
+struct move {
+    struct fs *fs;
+    const struct caller *caller;
+    unsigned flags;
+    struct side from;
+    struct side to;
+    struct inode *whiteout;
+};
+
+static bool holds_directory(const struct side *side)
+{
+    return side->inode && S_ISDIR(side->inode->type);
+}
+
+static int parent_of(struct inode *dir, struct inode **parent)
+{
+    uint32_t ino;
+    inode_lock_shared(dir);
+    int err = dir->record.links > 0 ? dir_lookup(dir, name_of(".."), &ino) : -ENOENT;
+    if (!err)
+        err = inode_get(dir->table, ino, INODE_BY_NAME, parent);
+    inode_unlock(dir);
+    return err;
+}
+
+static int find_way_down(struct side *side, struct inode *below)
+{
+    inode_hold(below);
+    uint32_t landmark = 0; /* moves at powers of two, which finds any loop */
+    int err = 0;
+    for (uint64_t steps = 1; below->ino != EXT2_ROOT_INO && !side->way_to_other; steps++) {
+        struct inode *parent;
+        if (below->ino == landmark || !S_ISDIR(below->type))
+            err = inode_damaged(below, "\"..\" does not lead to the root");
+        if (err || (err = parent_of(below, &parent)))
+            break;
+        if (parent == side->dir)
+            side->way_to_other = below->ino;
+        if (is_power_of_two(steps))
+            landmark = below->ino;
+        inode_put(below);
+        below = parent;
+    }
+    inode_put(below);
+    return err;
+}
+
+static void lock_pair(struct inode *first, struct inode *second, bool swap)
+{
+    inode_lock(swap ? second : first);
+    if (first != second)
+        inode_lock(swap ? first : second);
+}
+
+static int find_inode(struct side *side, bool may_be_absent)
+{
+    int err = dir_find(side->dir, side->name, &side->spot);
+    if (err)
+        return err == -ENOENT && may_be_absent ? 0 : err;
+    return child_get(side->dir, side->spot.entry->inode, &side->inode);
+}
+
+/* What can be said before the inodes are locked, and must be, since it could break lock order. */
+static int check_shape(const struct move *move)
+{
+    const struct side *from = &move->from;
+    const struct side *to = &move->to;
+    if (to->inode && (move->flags & RENAME_NOREPLACE))
+        return -EEXIST;
+    if (from->inode->ino == from->way_to_other)
+        return -EINVAL;
+    if (to->inode && to->inode->ino == to->way_to_other)
+        return move->flags & RENAME_EXCHANGE ? -EINVAL : -ENOTEMPTY;
+    if (from->inode == to->dir || to->inode == from->dir)
+        return inode_damaged(from->dir, "\"..\" disagrees with the names above it");
+    return 0;
+}
+
+static int check_move(struct move *move)
+{
+    struct side *from = &move->from;
+    struct side *to = &move->to;
+    bool exchanges = move->flags & RENAME_EXCHANGE;
+    bool crosses = from->dir != to->dir;
+    int balance = crosses ? holds_directory(from) - holds_directory(to) : 0;
+    int err = check_can_remove(from->dir, from->inode);
+    if (!err)
+        err = check_can_add(to->dir, balance > 0);
+    if (!err && exchanges)
+        err = check_can_add(from->dir, balance < 0);
+    if (!err && to->inode)
+        err = check_can_remove(to->dir, to->inode);
+    if (!err && to->inode && !exchanges)
+        err = check_victim_kind(to->inode, holds_directory(from));
+    if (!err && crosses && holds_directory(from))
+        err = dir_find(from->inode, name_of(".."), &from->parent_link);
+    if (!err && crosses && exchanges && holds_directory(to))
+        err = dir_find(to->inode, name_of(".."), &to->parent_link);
+    return err;
+}
+
+static int point_new_name(struct handle *handle, struct move *move)
+{
+    struct side *from = &move->from;
+    struct side *to = &move->to;
+    if (to->inode) {
+        dir_repoint(handle, &to->spot, from->inode);
+        return 0;
+    }
+    int err = dir_add(handle, to->dir, to->name, from->inode, caller_reach(move->fs, move->caller));
+    if (err || from->dir != to->dir)
+        return err;
+    /* A split may have moved the old name. */
+    dir_spot_release(&from->spot);
+    err = dir_find(from->dir, from->name, &from->spot);
+    return err == -ENOENT ? inode_damaged(from->dir, "its index does not match its names") : err;
+}
+
+static int settle_in(struct handle *handle, struct side *side, struct inode *new_dir)
+{
+    if (side->parent_link.buffer) {
+        dir_repoint(handle, &side->parent_link, new_dir);
+        count_subdirectory(side->dir, -1);
+        count_subdirectory(new_dir, 1);
+    }
+    side->inode->record.ctime = inode_now(side->inode);
+    return inode_store(handle, side->inode);
+}
+
+/* Only the new name can fail for lack of space, and it comes first. */
+static int change_names(struct handle *handle, struct move *move)
+{
+    struct side *from = &move->from;
+    struct side *to = &move->to;
+    int err = point_new_name(handle, move);
+    if (err)
+        return err;
+    struct inode *successor = move->flags & RENAME_EXCHANGE ? to->inode : move->whiteout;
+    if (successor)
+        dir_repoint(handle, &from->spot, successor);
+    else
+        dir_remove(handle, &from->spot);
+
+    if (move->flags & RENAME_EXCHANGE) {
+        err = settle_in(handle, to, from->dir);
+    } else if (to->inode) {
+        count_subdirectory(to->dir, -holds_directory(to));
+        err = drop_link(move->fs, handle, to->inode);
+    }
+    inode_touch_contents(from->dir);
+    inode_touch_contents(to->dir);
+    return err ? err : settle_in(handle, from, to->dir);
+}
+
+static int move_locked(struct move *move)
+{
+    struct fs *fs = move->fs;
+    int err = check_move(move);
+    if (err)
+        return err;
+    /* Else a crash could leave an empty file in the place of the old one. */
+    if (move->to.inode) {
+        writeback_range_locked(&fs->flusher, move->from.inode, 0, LBLK_END);
+        if (move->flags & RENAME_EXCHANGE)
+            writeback_range_locked(&fs->flusher, move->to.inode, 0, LBLK_END);
+    }
+    struct handle handle;
+    err = journal_start(fs->journal, RENAME_CREDITS, &handle);
+    if (err)
+        return err;
+    if (move->flags & RENAME_WHITEOUT)
+        err = node_begin(fs, &handle, move->caller, move->from.dir,
+                         &(struct new_node){.mode = S_IFCHR}, &move->whiteout);
+    if (!err)
+        err = change_names(&handle, move);
+    err = node_finish(&handle, move->whiteout, !err, err);
+    int store_err = handle.has_changes ? inode_store(&handle, move->to.dir) : 0;
+    return inode_store_and_stop(&handle, move->from.dir, store_err ? store_err : err);
+}
+
+static int move_with_parents_locked(struct move *move)
+{
+    struct side *from = &move->from;
+    struct side *to = &move->to;
+    int err = find_inode(from, false);
+    if (!err)
+        err = find_inode(to, !(move->flags & RENAME_EXCHANGE));
+    if (!err)
+        err = check_shape(move);
+    if (err || from->inode == to->inode)
+        return err;
+
+    struct inode *other = to->inode ? to->inode : from->inode;
+    bool same_kind = holds_directory(from) == S_ISDIR(other->type);
+    lock_pair(from->inode, other, same_kind ? other->ino < from->inode->ino : holds_directory(to));
+    err = move_locked(move);
+    inode_unlock(from->inode);
+    if (to->inode)
+        inode_unlock(to->inode);
+    return err;
+}
+
+static void release_spots(struct side *side)
+{
+    dir_spot_release(&side->spot);
+    dir_spot_release(&side->parent_link);
+}
+
+static int move_once(struct move *move)
+{
+    struct fs *fs = move->fs;
+    struct side *from = &move->from;
+    struct side *to = &move->to;
+    bool crosses = from->dir != to->dir;
+    int err = 0;
+    if (crosses) {
+        lock_exclusive(&fs->rename_lock, RANK_RENAME);
+        err = find_way_down(from, to->dir);
+        if (!err && !from->way_to_other)
+            err = find_way_down(to, from->dir);
+    }
+    lock_pair(from->dir, to->dir,
+              to->way_to_other || (!from->way_to_other && to->dir->ino < from->dir->ino));
+    if (!err)
+        err = move_with_parents_locked(move);
+    release_spots(from);
+    release_spots(to);
+    if (crosses) {
+        unlock(&fs->rename_lock, RANK_RENAME);
+        err = end_directory_change(fs, from->dir, err);
+    }
+    err = end_directory_change(fs, to->dir, err);
+
+    fs_forget(fs, from->inode, 1);
+    fs_forget(fs, to->inode, 1);
+    inode_put(move->whiteout);
+    return err;
+}
+
+int fs_rename(struct fs *fs, const struct caller *caller, const struct rename *rename)
+{
+    unsigned flags = rename->flags;
+    if ((flags & ~(RENAME_NOREPLACE | RENAME_EXCHANGE | RENAME_WHITEOUT)) ||
+        ((flags & RENAME_EXCHANGE) && flags != RENAME_EXCHANGE))
+        return -EINVAL;
+    int err = check_directory_change(fs, rename->from_dir, rename->from_name);
+    if (!err)
+        err = check_directory_change(fs, rename->to_dir, rename->to_name);
+    if (err)
+        return err;
+    unsigned tries = 0;
+    do {
+        struct move move = {
+            .fs = fs,
+            .caller = caller,
+            .flags = flags,
+            .from = {.dir = rename->from_dir, .name = name_of(rename->from_name)},
+            .to = {.dir = rename->to_dir, .name = name_of(rename->to_name)},
+        };
+        err = move_once(&move);
+    } while (fs_should_retry(fs, err, &tries));
+    return err;
+}

@@ -1,0 +1,172 @@
+/* Moving an inode between memory and its slot in the inode table. */
+#include "base/log.h"
+#include "inode/inode.h"
+
+int inode_damaged(struct inode *inode, const char *problem)
+{
+    return volume_damaged(inode->volume, problem, "inode %" PRIu32, inode->ino);
+}
+
+struct timespec inode_now(const struct inode *inode)
+{
+    return inode_time_clamp(&inode->volume->geometry, wall_clock());
+}
+
+void inode_touch_contents(struct inode *inode)
+{
+    inode->record.mtime = inode->record.ctime = inode_now(inode);
+}
+
+/* The orphan list writes to slots whose inodes it has not locked, hence a mutex of their own. */
+static pthread_mutex_t *slot_mutex(struct inode *inode)
+{
+    return &inode->table->slot_mutexes[inode->ino % SLOT_MUTEXES];
+}
+
+static bool synthesise_zeros(const void *context, uint8_t *block)
+{
+    memset(block, 0, ((const struct geometry *)context)->block_bytes);
+    return true;
+}
+
+static int open_slot(struct inode *inode, bool is_block_unused, struct inode_slot *slot)
+{
+    struct volume *volume = inode->volume;
+    const struct geometry *geometry = &volume->geometry;
+    uint32_t group = group_of_inode(geometry, inode->ino);
+    uint64_t offset =
+        (uint64_t)((inode->ino - 1) % geometry->inodes_per_group) * geometry->inode_bytes;
+    struct buffer_type type = {
+        .kind = buffer_kind(KIND_INODE_TABLE, group),
+        .synthesise = is_block_unused ? synthesise_zeros : NULL,
+        .context = geometry,
+    };
+    uint64_t pblk = volume->groups[group].record.inode_table + (offset >> geometry->block_shift);
+    int err = volume_read(volume, pblk, &type, &slot->buffer);
+    if (err)
+        return err;
+    slot->bytes = slot->buffer->data + offset % geometry->block_bytes;
+    pthread_mutex_lock(slot_mutex(inode));
+    return 0;
+}
+
+int inode_slot_open(struct inode *inode, struct inode_slot *slot)
+{
+    return open_slot(inode, false, slot);
+}
+
+void inode_slot_close(struct handle *handle, struct inode *inode, struct inode_slot *slot)
+{
+    if (handle)
+        inode_slot_seal(&inode->volume->geometry, inode->ino, slot->bytes);
+    pthread_mutex_unlock(slot_mutex(inode));
+    if (handle)
+        journal_dirty(handle, slot->buffer);
+    page_put(inode->volume->cache, slot->buffer);
+}
+
+static void derive_from_record(struct inode *inode)
+{
+    const struct inode_record *record = &inode->record;
+    inode->type = record->mode & S_IFMT;
+    inode->size = record->disk_size;
+    inode->map.seed = inode_checksum_seed(&inode->volume->geometry, inode->ino, record->generation);
+    bool is_short_link = S_ISLNK(inode->type) && inode->size < INODE_ROOT_BYTES &&
+                         record->blocks <= (record->xattr_pblk != 0);
+    inode->has_map =
+        S_ISREG(inode->type) || S_ISDIR(inode->type) || (S_ISLNK(inode->type) && !is_short_link);
+
+    /* An empty map is the same in either format. */
+    if (inode->has_map && !(record->flags & EXT4_EXTENTS_FL) &&
+        all_zero(record->root, INODE_ROOT_BYTES)) {
+        inode->record.flags |= EXT4_EXTENTS_FL;
+        map_init_root(&inode->map);
+    }
+}
+
+static const char *verify_loaded(const struct inode *inode, enum inode_access access)
+{
+    const struct inode_record *record = &inode->record;
+    if (record->links == 0 && access != INODE_ORPHANED)
+        return "it is in use, but has no links";
+    if (record->xattr_pblk && !blocks_are_ordinary(inode->volume, record->xattr_pblk, 1))
+        return "bad xattr block number";
+    if (S_ISDIR(inode->type) && inode->size % inode->volume->geometry.block_bytes != 0)
+        return "bad directory size";
+    return inode->has_map ? map_verify_root(&inode->map) : NULL;
+}
+
+int inode_load(struct inode *inode, enum inode_access access)
+{
+    const struct geometry *geometry = &inode->volume->geometry;
+    struct inode_slot slot;
+    int err = inode_slot_open(inode, &slot);
+    if (err)
+        return err;
+    const char *problem = inode_slot_verify(geometry, inode->ino, slot.bytes);
+    if (!problem)
+        problem = inode_record_decode(geometry, slot.bytes, &inode->record);
+    inode_slot_close(NULL, inode, &slot);
+    if (problem)
+        return inode_damaged(inode, problem);
+
+    derive_from_record(inode);
+    if (inode->has_map && !(inode->record.flags & EXT4_EXTENTS_FL)) {
+        if (log_allowed())
+            log_line("%s: inode %" PRIu32 " has indirect blocks, which aiosfs cannot use; convert "
+                     "the volume with e2fsck -f -E bmap2extent",
+                     inode->volume->device->path, inode->ino);
+        return -EOPNOTSUPP;
+    }
+    problem = verify_loaded(inode, access);
+    return problem ? inode_damaged(inode, problem) : 0;
+}
+
+int inode_format(struct handle *handle, struct inode *inode, bool is_block_unused)
+{
+    struct inode_slot slot;
+    int err = open_slot(inode, is_block_unused, &slot);
+    if (err)
+        return err;
+    inode_slot_clear(&inode->volume->geometry, slot.bytes, inode->record.ctime);
+    inode_slot_close(handle, inode, &slot);
+    derive_from_record(inode);
+    inode->lacks_capability = true;
+    inode->datasync_tid = handle->tid;
+    return 0;
+}
+
+int inode_store(struct handle *handle, struct inode *inode)
+{
+    struct inode_slot slot;
+    int err = inode_slot_open(inode, &slot);
+    if (err) {
+        handle->has_changes = true; /* in memory, where the disk can no longer follow */
+        return err;
+    }
+    const struct ext2_inode *old = (const void *)slot.bytes;
+    bool matters_to_data = inode->map.has_changed || old->i_links_count != inode->record.links ||
+                           join_halves(old->i_size, old->i_size_high) != inode->record.disk_size;
+    inode_record_encode(&inode->volume->geometry, &inode->record, slot.bytes);
+    inode_slot_close(handle, inode, &slot);
+
+    inode->map.has_changed = false;
+    inode->has_stale_times = false;
+    inode->sync_tid = handle->tid;
+    if (matters_to_data)
+        inode->datasync_tid = handle->tid;
+    return 0;
+}
+
+int inode_store_and_stop(struct handle *handle, struct inode *inode, int result)
+{
+    int err = handle->has_changes || !result ? inode_store(handle, inode) : 0;
+    return journal_stop(handle, err ? err : result);
+}
+
+int inode_renew(struct handle *handle, struct inode *inode, unsigned credits)
+{
+    credits += INODE_STORE_CREDITS;
+    int err = handle->credits < credits ? inode_store(handle, inode) : 0;
+    return err ? err : journal_renew(handle, credits);
+}
