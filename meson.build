@@ -1,0 +1,160 @@
+project(
+  'aiosfs',
+  'c',
+  version: '0.1.0',
+  license: 'MIT',
+  meson_version: '>= 1.0',
+  default_options: ['c_std=gnu11', 'warning_level=2', 'buildtype=debugoptimized'],
+)
+
+add_project_arguments(
+  '-D_GNU_SOURCE',
+  '-D_FILE_OFFSET_BITS=64',
+  '-DAIOSFS_VERSION="@0@"'.format(meson.project_version()),
+  # Disk blocks are read through structs of many types.
+  '-fno-strict-aliasing',
+  '-Wshadow',
+  '-Wmissing-prototypes',
+  '-Wvla',
+  language: 'c',
+)
+if get_option('b_sanitize') != 'none' or get_option('buildtype') == 'debug'
+  add_project_arguments('-DAIOSFS_DEBUG', language: 'c')
+endif
+
+includes = include_directories('src')
+isal = dependency('libisal', include_type: 'system')
+libraries = [
+  isal,
+  dependency('threads'),
+  dependency('liburing', version: '>= 2.3', include_type: 'system'),
+  # Its pkg-config file would also demand the headers of json-c and OpenSSL.
+  meson.get_compiler('c').find_library('nvme', has_headers: 'libnvme.h'),
+  dependency('libbsd', include_type: 'system'),
+  dependency('ext2fs', version: '>= 1.47', include_type: 'system'),
+  dependency('e2p', include_type: 'system'),
+]
+
+base_sources = files(
+  'src/base/bitmap.c',
+  'src/base/checksum.c',
+  'src/base/counters.c',
+  'src/base/log.c',
+  'src/base/util.c',
+)
+core_sources = files(
+  'src/format/acl.c',
+  'src/format/dir_leaf.c',
+  'src/format/extent_node.c',
+  'src/format/group.c',
+  'src/format/htree_node.c',
+  'src/format/inode_record.c',
+  'src/format/jbd2.c',
+  'src/format/superblock.c',
+  'src/format/xattr_area.c',
+  'src/sched/call.c',
+  'src/sched/chore.c',
+  'src/sched/context.c',
+  'src/sched/fiber.c',
+  'src/sched/lock.c',
+  'src/sched/ring.c',
+  'src/sched/worker.c',
+  'src/lbio_uring/backend_file.c',
+  'src/lbio_uring/backend_nvme.c',
+  'src/lbio_uring/claim.c',
+  'src/lbio_uring/device.c',
+  'src/lbio_uring/lbio.c',
+  'src/lbio_uring/open.c',
+  'src/lbio_uring/overlay.c',
+  'src/lbio_uring/sysfs.c',
+  'src/cache/buffer.c',
+  'src/cache/index.c',
+  'src/cache/pool.c',
+  'src/journal/checkpoint.c',
+  'src/journal/commit.c',
+  'src/journal/handle.c',
+  'src/journal/log.c',
+  'src/journal/replay.c',
+  'src/alloc/bitmaps.c',
+  'src/alloc/blocks.c',
+  'src/alloc/inodes.c',
+  'src/alloc/space.c',
+  'src/alloc/volume.c',
+  'src/alloc/zones.c',
+  'src/extent/edit.c',
+  'src/extent/map.c',
+  'src/extent/path.c',
+  'src/extent/preload.c',
+  'src/extent/tree.c',
+  'src/inode/contents.c',
+  'src/inode/delete.c',
+  'src/inode/orphan.c',
+  'src/inode/posix_acl.c',
+  'src/inode/store.c',
+  'src/inode/table.c',
+  'src/inode/xattr.c',
+  'src/dir/blocks.c',
+  'src/dir/dir.c',
+  'src/dir/htree.c',
+  'src/dir/htree_grow.c',
+  'src/dir/list.c',
+  'src/file/flusher.c',
+  'src/file/read.c',
+  'src/file/resize.c',
+  'src/file/sync.c',
+  'src/file/write.c',
+  'src/file/writeback.c',
+  'src/fs/attributes.c',
+  'src/fs/create.c',
+  'src/fs/features.c',
+  'src/fs/files.c',
+  'src/fs/housekeeping.c',
+  'src/fs/links.c',
+  'src/fs/mount.c',
+  'src/fs/nodes.c',
+  'src/fs/rename.c',
+  'src/fs/superblock.c',
+  'src/fs/xattrs.c',
+)
+fuse_sources = files(
+  'src/fuse/attribute_handlers.c',
+  'src/fuse/daemon.c',
+  'src/fuse/file_handlers.c',
+  'src/fuse/handlers.c',
+  'src/fuse/main.c',
+  'src/fuse/name_handlers.c',
+  'src/fuse/options.c',
+  'src/fuse/protocol.c',
+  'src/fuse/server.c',
+  'src/fuse/stats.c',
+  'src/fuse/transport_dev.c',
+  'src/fuse/transport_ring.c',
+)
+
+base = static_library('base', base_sources, include_directories: includes, dependencies: isal)
+core = declare_dependency(
+  include_directories: includes,
+  dependencies: libraries,
+  link_with: [
+    static_library('core', core_sources, include_directories: includes, dependencies: libraries),
+    base,
+  ],
+)
+
+executable(
+  'aiosfs',
+  fuse_sources,
+  dependencies: [core, dependency('fuse3', version: '>= 3.14', include_type: 'system')],
+  install: true,
+)
+executable(
+  'aiosctl',
+  'tools/aiosctl/aiosctl.c',
+  include_directories: includes,
+  link_with: base,
+  install: true,
+)
+
+if get_option('tests')
+  subdir('tests/unit')
+endif

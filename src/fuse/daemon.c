@@ -1,0 +1,104 @@
+#include "fuse/daemon.h"
+
+#include "base/counters.h"
+#include "base/log.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <signal.h>
+#include <sys/signalfd.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+enum {
+    QUIET_MS = 20,
+    MAX_QUIET_ROUNDS = 50,
+};
+
+int daemon_fork(void)
+{
+    int ends[2];
+    pid_t child = pipe2(ends, O_CLOEXEC) == 0 ? fork() : -1;
+    if (child < 0)
+        return log_failure(-errno, "cannot go to the background: %s; try -f", strerror(errno));
+    close(ends[child == 0 ? 0 : 1]);
+    if (child == 0) {
+        setsid();
+        return ends[1];
+    }
+    char byte;
+    if (TEMP_FAILURE_RETRY(read(ends[0], &byte, 1)) == 1)
+        _exit(EXIT_SUCCESS);
+    int status = 0;
+    bool has_exited = waitpid(child, &status, 0) == child && WIFEXITED(status);
+    _exit(has_exited && WEXITSTATUS(status) ? WEXITSTATUS(status) : EXIT_MOUNT_FAILED);
+}
+
+void daemon_ready(int ready_fd)
+{
+    if (ready_fd < 0)
+        return;
+    if (chdir("/") != 0)
+        log_line("cannot leave the working directory: %s", strerror(errno));
+    log_to_syslog();
+    int null_fd = open("/dev/null", O_RDWR);
+    for (int fd = STDIN_FILENO; null_fd >= 0 && fd <= STDERR_FILENO; fd++)
+        dup2(null_fd, fd);
+    if (null_fd > STDERR_FILENO)
+        close(null_fd);
+    if (write(ready_fd, "", 1) != 1)
+        log_line("mounted, though the command that asked for it is gone");
+    close(ready_fd);
+}
+
+int daemon_catch_signals(void)
+{
+    static const int caught[] = {SIGINT, SIGTERM, SIGHUP, SIGUSR1};
+    sigset_t signals;
+    sigemptyset(&signals);
+    for (size_t i = 0; i < ARRAY_LEN(caught); i++)
+        sigaddset(&signals, caught[i]);
+    sigprocmask(SIG_BLOCK, &signals, NULL);
+    signal(SIGPIPE, SIG_IGN);
+    /* A write past RLIMIT_FSIZE should fail like any other. */
+    signal(SIGXFSZ, SIG_IGN);
+    int fd = signalfd(-1, &signals, SFD_CLOEXEC);
+    return fd < 0 ? log_failure(-errno, "signalfd: %s", strerror(errno)) : fd;
+}
+
+/*
+ * Mapped pages, and all writes under writeback_cache, may still be in the kernel. A child asks for
+ * them: a thread of ours that waited on our own mount could not be killed.
+ */
+static void collect_kernel_writes(const char *mountpoint)
+{
+    pid_t child = fork();
+    if (child == 0) {
+        close_range(0, ~0U, 0);
+        _exit(syncfs(open(mountpoint, O_RDONLY | O_DIRECTORY)) != 0);
+    }
+    if (child > 0)
+        waitpid(child, NULL, 0);
+    /* Before Linux 6.16 syncfs() only queues them. */
+    for (unsigned round = 0; round < MAX_QUIET_ROUNDS; round++) {
+        uint64_t seen = counter_total(COUNTER_fuse_requests);
+        poll(NULL, 0, QUIET_MS);
+        if (counter_total(COUNTER_fuse_requests) == seen)
+            break;
+    }
+}
+
+void daemon_wait(struct server *server, int signal_fd)
+{
+    struct pollfd events[] = {{server->ended_fd, POLLIN, 0}, {signal_fd, POLLIN, 0}};
+    while (poll(events, ARRAY_LEN(events), -1) < 0 || !events[0].revents) {
+        struct signalfd_siginfo received;
+        if (!events[1].revents || read(signal_fd, &received, sizeof(received)) <= 0)
+            continue;
+        if (received.ssi_signo != SIGUSR1) {
+            collect_kernel_writes(server->options->mountpoint);
+            return;
+        }
+        sched_dump(server->sched);
+    }
+}

@@ -1,0 +1,17 @@
+/* Being a daemon: going to the background, and signals. */
+#pragma once
+
+#include "fuse/server.h"
+
+/*
+ * Forks, before any thread exists. The parent exits once the child has called daemon_ready() or
+ * has ended, with its status. The child gets the descriptor for that call, or a negative errno.
+ */
+int daemon_fork(void);
+/* `ready_fd` is -1 in the foreground. */
+void daemon_ready(int ready_fd);
+
+/* Blocks the signals that we handle, for all later threads too. Returns a signalfd. */
+int daemon_catch_signals(void);
+/* Returns when the volume is unmounted, or a signal asks for that. */
+void daemon_wait(struct server *server, int signal_fd);

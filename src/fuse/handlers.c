@@ -1,0 +1,131 @@
+/* What the handlers share, and those that concern the whole volume. */
+#include "fuse/handlers.h"
+
+#include "fuse/control.h"
+
+#include <unistd.h>
+
+enum {
+    MAX_BACKGROUND_REQUESTS = 64
+};
+
+static bool has_group(const struct caller *caller, gid_t gid)
+{
+    int count = fuse_req_getgroups(caller->context, 0, NULL);
+    if (count <= 0)
+        return false;
+    gid_t *groups = must_zalloc(count * sizeof(*groups));
+    int listed = fuse_req_getgroups(caller->context, count, groups);
+    bool found = false;
+    for (int i = 0; i < count && i < listed; i++)
+        found |= groups[i] == gid;
+    free(groups);
+    return found;
+}
+
+struct caller caller_of(fuse_req_t req)
+{
+    const struct fuse_ctx *context = fuse_req_ctx(req);
+    return (struct caller){
+        .uid = context->uid,
+        .gid = context->gid,
+        .umask = context->umask,
+        .drops_setid = current_request()->drops_setid,
+        .has_group = has_group,
+        .context = req,
+    };
+}
+
+struct fuse_entry_param entry_parameters(fuse_req_t req, const struct fs_entry *entry)
+{
+    const struct options *options = server_of(req)->options;
+    return (struct fuse_entry_param){
+        .ino = (uintptr_t)entry->inode,
+        .generation = entry->generation,
+        .attr = entry->attributes,
+        .attr_timeout = options->attr_timeout_s,
+        .entry_timeout = options->entry_timeout_s,
+    };
+}
+
+void reply_entry(fuse_req_t req, int err, const struct fs_entry *entry)
+{
+    struct fs *fs = fs_of(req);
+    if (err) {
+        fuse_reply_err(req, -err);
+        return;
+    }
+    struct fuse_entry_param parameters = entry_parameters(req, entry);
+    if (fuse_reply_entry(req, &parameters) != 0)
+        fs_forget(fs, entry->inode, 1);
+}
+
+/* An invalidation of attributes alone takes none of the locks that the caller holds. */
+void refresh_mode(fuse_req_t req, fuse_ino_t node)
+{
+    struct inode *inode = inode_of(req, node);
+    if (inode->has_lost_setid && atomic_exchange(&inode->has_lost_setid, false))
+        fuse_lowlevel_notify_inval_inode(server_of(req)->session, node, -1, 0);
+}
+
+static void handle_init(void *context, struct fuse_conn_info *connection)
+{
+    const struct options *options = ((struct server *)context)->options;
+    unsigned wanted = FUSE_CAP_ASYNC_READ | FUSE_CAP_ASYNC_DIO | FUSE_CAP_ATOMIC_O_TRUNC |
+                      FUSE_CAP_DONT_MASK | FUSE_CAP_POSIX_ACL | FUSE_CAP_IOCTL_DIR |
+                      FUSE_CAP_READDIRPLUS | FUSE_CAP_READDIRPLUS_AUTO | FUSE_CAP_CACHE_SYMLINKS;
+    if (options->fs.client_owns_times)
+        wanted |= FUSE_CAP_WRITEBACK_CACHE;
+    connection->want = wanted & connection->capable;
+    connection->max_background = MAX_BACKGROUND_REQUESTS;
+    connection->max_read = options->max_read;
+    fuse_apply_conn_info_opts(options->connection, connection);
+    /* Splicing would go around our transports. */
+    connection->want &= ~(FUSE_CAP_SPLICE_READ | FUSE_CAP_SPLICE_WRITE | FUSE_CAP_SPLICE_MOVE);
+    connection->max_write = min_u64(connection->max_write, MAX_WRITE_BYTES);
+}
+
+static void handle_statfs(fuse_req_t req, fuse_ino_t node UNUSED)
+{
+    struct statvfs report;
+    fs_statfs(fs_of(req), &report);
+    fuse_reply_statfs(req, &report);
+}
+
+static void reply_stats(fuse_req_t req, bool as_json)
+{
+    struct control_text reply;
+    stats_format(server_of(req), as_json, reply.text, sizeof(reply.text));
+    fuse_reply_ioctl(req, 0, reply.text, strlen(reply.text) + 1);
+}
+
+static void reply_synced(fuse_req_t req)
+{
+    struct stat space = {0};
+    stat("/proc/self/ns/pid", &space);
+    struct control_daemon reply = {space.st_ino, getpid(), -fs_sync(fs_of(req))};
+    fuse_reply_ioctl(req, 0, &reply, sizeof(reply));
+}
+
+static void handle_ioctl(fuse_req_t req, fuse_ino_t node UNUSED, unsigned command,
+                         void *argument UNUSED, struct fuse_file_info *info UNUSED,
+                         unsigned flags UNUSED, const void *input UNUSED, size_t input_bytes UNUSED,
+                         size_t output_bytes UNUSED)
+{
+    uid_t uid = fuse_req_ctx(req)->uid;
+    if (command != CONTROL_SYNC && command != CONTROL_STATS_TEXT && command != CONTROL_STATS_JSON)
+        fuse_reply_err(req, ENOTTY);
+    else if (uid != 0 && uid != getuid())
+        fuse_reply_err(req, EPERM);
+    else if (command == CONTROL_SYNC)
+        reply_synced(req);
+    else
+        reply_stats(req, command == CONTROL_STATS_JSON);
+}
+
+void add_volume_handlers(struct fuse_lowlevel_ops *handlers)
+{
+    handlers->init = handle_init;
+    handlers->statfs = handle_statfs;
+    handlers->ioctl = handle_ioctl;
+}

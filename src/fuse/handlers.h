@@ -1,0 +1,32 @@
+/* The handlers that libfuse calls: each turns a request into a call of fs.h, and replies. */
+#pragma once
+
+#include "fuse/server.h"
+
+void add_name_handlers(struct fuse_lowlevel_ops *handlers);
+void add_attribute_handlers(struct fuse_lowlevel_ops *handlers);
+void add_file_handlers(struct fuse_lowlevel_ops *handlers);
+void add_volume_handlers(struct fuse_lowlevel_ops *handlers);
+
+static inline struct server *server_of(fuse_req_t req)
+{
+    return fuse_req_userdata(req);
+}
+
+static inline struct fs *fs_of(fuse_req_t req)
+{
+    return server_of(req)->fs;
+}
+
+/* A node's id is its inode's address, which the kernel's lookups keep valid. */
+static inline struct inode *inode_of(fuse_req_t req, fuse_ino_t node)
+{
+    return node == FUSE_ROOT_ID ? fs_root(fs_of(req)) : (struct inode *)(uintptr_t)node;
+}
+
+struct caller caller_of(fuse_req_t req);
+struct fuse_entry_param entry_parameters(fuse_req_t req, const struct fs_entry *entry);
+/* `entry` is used only if `err` is 0. */
+void reply_entry(fuse_req_t req, int err, const struct fs_entry *entry);
+/* Before a reply that carries no attributes, when the request may have cleared set-id bits. */
+void refresh_mode(fuse_req_t req, fuse_ino_t node);

@@ -1,0 +1,85 @@
+/* aiosfs: mounts a volume, serves it, and leaves it clean. */
+#include "base/log.h"
+#include "fuse/daemon.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+static int open_source(void *argument)
+{
+    struct server *server = argument;
+    const struct options *options = server->options;
+    struct geometry geometry;
+    int err = device_open(server->sched, options->source, &options->device, &server->device);
+    return err ? err : fs_probe(server->device, &geometry);
+}
+
+static int mount_volume(void *argument)
+{
+    struct server *server = argument;
+    return fs_mount(server->device, &server->options->fs, &server->fs);
+}
+
+static int unmount_volume(void *argument)
+{
+    struct server *server = argument;
+    int err = fs_unmount(server->fs);
+    if (err)
+        log_line("%s is not clean; run e2fsck", server->options->source);
+    return err;
+}
+
+/* All that can refuse comes before the first write to the source. */
+static int serve(struct server *server, int ready_fd)
+{
+    int signal_fd = daemon_catch_signals();
+    int err = signal_fd < 0 ? signal_fd : sched_start(&server->options->sched, &server->sched);
+    if (err)
+        return err;
+    err = sched_call(server->sched, 0, open_source, server);
+    if (!err)
+        err = server_mount(server);
+    if (!err)
+        err = sched_call(server->sched, 0, mount_volume, server);
+    if (!err) {
+        server_start(server);
+        daemon_ready(ready_fd);
+        daemon_wait(server, signal_fd);
+        server_stop(server);
+        err = sched_call(server->sched, 0, unmount_volume, server);
+    }
+    if (server->device)
+        device_close(server->device);
+    sched_stop(server->sched);
+    close(signal_fd);
+    return err;
+}
+
+/* Were one of these closed, the source could take its number and receive our messages. */
+static void fill_standard_descriptors(void)
+{
+    int fd;
+    while ((fd = open("/dev/null", O_RDWR)) >= 0 && fd <= STDERR_FILENO)
+        continue;
+    if (fd >= 0)
+        close(fd);
+}
+
+int main(int argc, char **argv)
+{
+    fill_standard_descriptors();
+    struct options options;
+    int exit_code;
+    if (options_parse(argc, argv, &options, &exit_code)) {
+        struct server server;
+        if (server_create(&server, &options) == 0) {
+            int ready_fd = options.foreground ? -1 : daemon_fork();
+            bool can_serve = options.foreground || ready_fd >= 0;
+            exit_code =
+                can_serve && serve(&server, ready_fd) == 0 ? EXIT_SUCCESS : EXIT_MOUNT_FAILED;
+        }
+        server_destroy(&server);
+    }
+    options_free(&options);
+    return exit_code;
+}

@@ -1,0 +1,121 @@
+/* The parts of the FUSE protocol that libfuse 3.14 does not know, added as messages pass by. */
+#include "fuse/server.h"
+
+#include <linux/fuse.h>
+#include <unistd.h>
+
+/* Newer than Debian 12's headers. */
+#define FLAG_DIRECT_IO_ALLOW_MMAP (UINT64_C(1) << 36)
+#define FLAG_OVER_IO_URING (UINT64_C(1) << 41)
+
+#define FLAGS_TO_ADD                                                                               \
+    (FUSE_PARALLEL_DIROPS | FUSE_HANDLE_KILLPRIV_V2 | FUSE_SETXATTR_EXT | FUSE_INIT_EXT |          \
+     FLAG_DIRECT_IO_ALLOW_MMAP)
+
+static void note_offer(struct server *server, const struct fuse_init_in *offer)
+{
+    uint64_t wanted = FLAGS_TO_ADD;
+    if (server->options->transport != TRANSPORT_DEV &&
+        ring_transport_is_possible(server->options->sched.workers))
+        wanted |= FLAG_OVER_IO_URING;
+    uint64_t offered = join_halves(offer->flags, offer->flags & FUSE_INIT_EXT ? offer->flags2 : 0);
+    server->added_flags = wanted & offered;
+    server->uses_ring = server->added_flags & FLAG_OVER_IO_URING;
+}
+
+static void add_flags(const struct server *server, struct fuse_init_out *reply)
+{
+    reply->flags |= (uint32_t)server->added_flags;
+    reply->flags2 |= server->added_flags >> 32;
+}
+
+/* Moves the headers up over the two fields that libfuse does not expect. */
+static void shorten_setxattr(uint8_t **message, size_t *bytes)
+{
+    size_t extra = sizeof(struct fuse_setxattr_in) - FUSE_COMPAT_SETXATTR_IN_SIZE;
+    ((struct fuse_in_header *)*message)->len -= extra;
+    memmove(*message + extra, *message,
+            sizeof(struct fuse_in_header) + FUSE_COMPAT_SETXATTR_IN_SIZE);
+    *message += extra;
+    *bytes -= extra;
+}
+
+/* Requests are short and cannot be undone. ENOSYS tells the kernel to send no more interrupts. */
+static void decline_interrupts(const struct server *server, uint64_t unique)
+{
+    struct fuse_out_header reply = {.len = sizeof(reply), .error = -ENOSYS, .unique = unique};
+    writev(server->fuse_fd, &(struct iovec){&reply, sizeof(reply)}, 1);
+}
+
+bool protocol_prepare(struct server *server, uint8_t **message, size_t *bytes,
+                      struct request *request)
+{
+    struct fuse_in_header *header = (struct fuse_in_header *)*message;
+    void *body = header + 1;
+    request->unique = header->unique;
+    request->opcode = header->opcode;
+    bool kernel_says = server->added_flags & FUSE_HANDLE_KILLPRIV_V2;
+    switch (header->opcode) {
+    case FUSE_INIT:
+        note_offer(server, body);
+        break;
+    case FUSE_INTERRUPT:
+        decline_interrupts(server, header->unique);
+        return false;
+    case FUSE_TMPFILE:
+        request->is_tmpfile = true;
+        header->opcode = FUSE_CREATE;
+        break;
+    case FUSE_WRITE:
+        request->drops_setid =
+            ((struct fuse_write_in *)body)->write_flags & FUSE_WRITE_KILL_SUIDGID;
+        break;
+    case FUSE_OPEN:
+        request->drops_setid = ((struct fuse_open_in *)body)->open_flags & FUSE_OPEN_KILL_SUIDGID;
+        break;
+    case FUSE_SETATTR:
+        request->drops_setid = ((struct fuse_setattr_in *)body)->valid & FATTR_KILL_SUIDGID;
+        break;
+    case FUSE_FALLOCATE:
+        /* The kernel leaves this to us as well, but has no flag for it. */
+        request->drops_setid = kernel_says && header->uid != 0;
+        break;
+    case FUSE_SETXATTR:
+        if (server->added_flags & FUSE_SETXATTR_EXT) {
+            request->drops_setid =
+                ((struct fuse_setxattr_in *)body)->setxattr_flags & FUSE_SETXATTR_ACL_KILL_SGID;
+            shorten_setxattr(message, bytes);
+        }
+        break;
+    default:
+        break;
+    }
+    return true;
+}
+
+pid_t protocol_sender(const uint8_t *message)
+{
+    return (pid_t)((const struct fuse_in_header *)message)->pid;
+}
+
+static ssize_t send_message(int fd, struct iovec *pieces, int count, void *context)
+{
+    const struct fuse_out_header *header = pieces[0].iov_base;
+    struct request *request = fiber_self() ? current_request() : NULL;
+    bool is_reply = request && header->unique == request->unique;
+    if (is_reply && request->opcode == FUSE_INIT && count == 2 &&
+        pieces[1].iov_len >= sizeof(struct fuse_init_out))
+        add_flags(context, pieces[1].iov_base);
+    if (!is_reply || !request->entry)
+        return writev(fd, pieces, count);
+    ring_transport_reply(request->entry, pieces, count);
+    return header->len;
+}
+
+/* libfuse insists on one, though only our transports read. */
+static ssize_t receive_message(int fd, void *buffer, size_t bytes, void *context UNUSED)
+{
+    return read(fd, buffer, bytes);
+}
+
+const struct fuse_custom_io PROTOCOL_IO = {.writev = send_message, .read = receive_message};

@@ -1,0 +1,163 @@
+/*
+ * Requests from /dev/fuse. Worker 0 always listens. If all did, each request would wake them all,
+ * so a worker listens only from when the one before it falls behind until it next goes to sleep.
+ */
+#include "base/log.h"
+#include "fuse/server.h"
+
+#include <poll.h>
+#include <unistd.h>
+
+#define BUFFER_BYTES (MAX_WRITE_BYTES + REQUEST_HEADROOM_BYTES)
+/* Up to here a request is copied out, so that one which waits does not pin a whole buffer. */
+#define SMALL_REQUEST_BYTES (20 * KIB)
+
+enum {
+    MAX_REQUESTS = 256,
+    SPARE_BUFFERS = 4,
+    /* Requests from different clients, found back to back, before help is called. */
+    BACKLOG_FOR_HELP = 8,
+};
+
+struct message {
+    struct dev_listener *listener;
+    size_t bytes;
+    _Alignas(16) uint8_t data[];
+};
+
+struct dev_listener {
+    struct poller poller;
+    struct station *station;
+    atomic_bool is_listening;
+    struct ring_op readable;
+    bool is_armed;
+    bool has_ended;
+    unsigned backlog;
+    pid_t last_sender;
+    struct message *spares[SPARE_BUFFERS];
+    unsigned spare_count;
+};
+
+static void serve(void *argument)
+{
+    struct message *message = argument;
+    struct dev_listener *listener = message->listener;
+    server_dispatch(listener->station, message->data, message->bytes, NULL);
+    if (message->bytes > SMALL_REQUEST_BYTES && listener->spare_count < SPARE_BUFFERS)
+        listener->spares[listener->spare_count++] = message;
+    else
+        free(message);
+    listener->station->requests--;
+}
+
+static void call_for_help(struct dev_listener *listener)
+{
+    struct station *next = listener->station + 1;
+    struct server *server = listener->station->server;
+    listener->backlog = 0;
+    if (next < server->stations + server->options->sched.workers && !server->uses_ring &&
+        !atomic_exchange(&next->listener->is_listening, true))
+        worker_nudge(next->worker);
+}
+
+static void start_request(struct dev_listener *listener, size_t bytes)
+{
+    struct message *message = listener->spares[listener->spare_count - 1];
+    if (bytes > SMALL_REQUEST_BYTES)
+        listener->spare_count--;
+    else
+        message = memcpy(must_alloc(sizeof(*message) + bytes), message, sizeof(*message) + bytes);
+    message->listener = listener;
+    message->bytes = bytes;
+
+    pid_t sender = protocol_sender(message->data);
+    if (sender != listener->last_sender && ++listener->backlog == BACKLOG_FOR_HELP)
+        call_for_help(listener);
+    listener->last_sender = sender;
+    listener->station->requests++;
+    fiber_spawn(listener->station->worker, "a request", serve, message);
+}
+
+static void became_readable(struct ring_op *op, int result UNUSED)
+{
+    CONTAINER_OF(op, struct dev_listener, readable)->is_armed = false;
+}
+
+static bool can_take_requests(const struct dev_listener *listener)
+{
+    return listener->is_listening && !listener->has_ended &&
+           listener->station->requests < MAX_REQUESTS;
+}
+
+static void arm(struct dev_listener *listener)
+{
+    if (listener->is_armed || !can_take_requests(listener))
+        return;
+    listener->is_armed = true;
+    struct station *station = listener->station;
+    io_uring_prep_poll_add(ring_prepare(&station->worker->ring, &listener->readable),
+                           station->server->fuse_fd, POLLIN);
+}
+
+static bool poll_device(struct poller *poller)
+{
+    struct dev_listener *listener = CONTAINER_OF(poller, struct dev_listener, poller);
+    struct server *server = listener->station->server;
+    /* Beside the ring, only FORGETs come this way: not worth a system call on every turn. */
+    if (!can_take_requests(listener) || (server->uses_ring && listener->is_armed))
+        return false;
+    if (listener->spare_count == 0)
+        listener->spares[listener->spare_count++] =
+            must_alloc(sizeof(struct message) + BUFFER_BYTES);
+
+    ssize_t bytes =
+        read(server->fuse_fd, listener->spares[listener->spare_count - 1]->data, BUFFER_BYTES);
+    if (bytes > 0) {
+        start_request(listener, bytes);
+        return true;
+    }
+    if (errno != EAGAIN && errno != EINTR && errno != ENOENT) {
+        if (errno != ENODEV && errno != ECONNABORTED)
+            log_line("cannot read /dev/fuse: %s", strerror(errno));
+        listener->has_ended = true;
+        server_kernel_left(server);
+    }
+    listener->backlog = 0;
+    if (server->uses_ring)
+        arm(listener);
+    return false;
+}
+
+static bool is_hot(struct poller *poller)
+{
+    struct dev_listener *listener = CONTAINER_OF(poller, struct dev_listener, poller);
+    return can_take_requests(listener) && !listener->station->server->uses_ring;
+}
+
+static void before_sleep(struct poller *poller)
+{
+    struct dev_listener *listener = CONTAINER_OF(poller, struct dev_listener, poller);
+    if (listener->station->worker->index == 0)
+        arm(listener);
+    else
+        listener->is_listening = false;
+}
+
+void dev_listener_start(struct station *station)
+{
+    struct dev_listener *listener = station->listener = must_alloc(sizeof(*listener));
+    *listener = (struct dev_listener){
+        .poller = {poll_device, is_hot, before_sleep},
+        .station = station,
+        .is_listening = station->worker->index == 0,
+        .readable.done = became_readable,
+    };
+    station->worker->poller = &listener->poller;
+}
+
+void dev_listener_destroy(struct dev_listener *listener)
+{
+    for (unsigned i = 0; listener && i < listener->spare_count; i++)
+        free(listener->spares[i]);
+    free(listener);
+}
