@@ -11,8 +11,9 @@ static uint64_t available_locked(const struct volume *volume, enum space_class r
     uint64_t kept = 0;
     if (reach < SPACE_PROMISED)
         kept += space->reserved.data_blocks + space->reserved.tree_blocks;
-    if (reach < SPACE_POOL)
-        kept += space->pool_blocks;
+    /* A quarter of the pool is for writeback alone: a split can need more than was reserved. */
+    if (reach < SPACE_PROMISED)
+        kept += reach < SPACE_POOL ? space->pool_blocks : space->pool_blocks / 4;
     if (reach < SPACE_ROOT)
         kept += volume->geometry.root_only_blocks;
     return minus(space->free_blocks, kept);

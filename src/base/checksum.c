@@ -7,6 +7,15 @@ uint32_t crc32c(uint32_t seed, const void *bytes, size_t count)
     return count ? crc32_iscsi((unsigned char *)bytes, (int)count, seed) : seed;
 }
 
+uint32_t crc32c_word_for(uint32_t seed, uint32_t wanted)
+{
+    const uint32_t polynomial = 0x82f63b78;
+    /* Runs the shift register backwards over the word. */
+    for (unsigned bit = 0; bit < 32; bit++)
+        wanted = wanted >> 31 ? (wanted ^ polynomial) << 1 | 1 : wanted << 1;
+    return wanted ^ seed;
+}
+
 uint32_t crc32_big_endian(uint32_t seed, const void *bytes, size_t count)
 {
     return ~crc32_ieee(~seed, bytes, count);

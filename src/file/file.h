@@ -11,7 +11,8 @@
 typedef void read_sink(void *context, const struct iovec *pieces, size_t count);
 
 /* These take the inode's lock themselves. `sink` is called once, and only on success. */
-int file_read(struct inode *inode, uint64_t offset, size_t bytes, read_sink *sink, void *context);
+int file_read(struct flusher *flusher, struct inode *inode, uint64_t offset, size_t bytes,
+              read_sink *sink, void *context);
 /* SEEK_DATA or SEEK_HOLE. */
 int file_seek(struct flusher *flusher, struct inode *inode, int whence, uint64_t *offset);
 /* For directories too. Write errors are left for file_take_write_error(). */
@@ -37,6 +38,6 @@ int file_truncate(struct flusher *flusher, struct inode *inode, uint64_t size);
 int file_allocate(struct flusher *flusher, struct inode *inode, int mode, uint64_t offset,
                   uint64_t bytes, enum space_class reach);
 
-/* Zeroes [from, to), which lies in one block. Says whether that dirtied its page. */
+/* Zeroes [from, to), within one block, in the cache. Says if the disk may show other bytes. */
 int file_zero_within_block(struct flusher *flusher, struct inode *inode, uint64_t from, uint64_t to,
-                           bool *dirtied);
+                           bool *disk_is_stale);

@@ -69,6 +69,39 @@ void flusher_job_ends(struct flusher *flusher, struct write_job *job)
     pthread_mutex_unlock(&flusher->mutex);
 }
 
+static bool is_unreadable_locked(const struct flusher *flusher, const struct inode *inode)
+{
+    for (size_t i = 0; i < flusher->unreadable_count; i++)
+        if (flusher->unreadable[i] == inode->ino)
+            return true;
+    return false;
+}
+
+void flusher_note_loss(struct flusher *flusher, struct inode *inode)
+{
+    flusher->has_lost_data = true;
+    if (!journal_is_aborted(flusher->volume->journal))
+        return;
+    /* By number, since the inode may leave memory and be loaded again from its buffer. */
+    pthread_mutex_lock(&flusher->mutex);
+    if (!is_unreadable_locked(flusher, inode)) {
+        flusher->unreadable = grow_array(flusher->unreadable, &flusher->unreadable_capacity,
+                                         flusher->unreadable_count + 1, sizeof(inode->ino));
+        flusher->unreadable[flusher->unreadable_count++] = inode->ino;
+    }
+    pthread_mutex_unlock(&flusher->mutex);
+}
+
+bool flusher_is_unreadable(struct flusher *flusher, const struct inode *inode)
+{
+    if (!flusher->has_lost_data)
+        return false;
+    pthread_mutex_lock(&flusher->mutex);
+    bool is_unreadable = is_unreadable_locked(flusher, inode);
+    pthread_mutex_unlock(&flusher->mutex);
+    return is_unreadable;
+}
+
 void flusher_release(struct flusher *flusher, struct inode *inode, struct reservation reserved)
 {
     inode->delayed_blocks -= reserved.data_blocks;
@@ -126,10 +159,12 @@ static void requeue_or_retire(struct flusher *flusher, struct inode *inode, uint
         inode_put(inode);
 }
 
-/* False if no inode was queued before `limit`. */
-static bool write_oldest(struct flusher *flusher, uint64_t limit)
+/* False if no inode was queued before `*since`. Given 0, it sets that to now. */
+static bool write_oldest(struct flusher *flusher, uint64_t *since)
 {
     pthread_mutex_lock(&flusher->mutex);
+    /* In one hold of the mutex, or another pass could requeue the first inode in between. */
+    uint64_t limit = *since = *since ? *since : flusher->next_sequence;
     struct inode *inode = TAILQ_FIRST(&flusher->inodes);
     uint64_t sequence = inode ? inode->dirty_sequence : limit;
     if (sequence < limit)
@@ -155,17 +190,9 @@ static void flusher_main(void *argument)
     while (chore_wait(&flusher->chore, NO_DEADLINE)) {
         flusher->is_working = false;
         while (cache->dirty_count > flusher->background_pages / 2 &&
-               write_oldest(flusher, UINT64_MAX))
+               write_oldest(flusher, &(uint64_t){0}))
             continue;
     }
-}
-
-static uint64_t next_sequence(struct flusher *flusher)
-{
-    pthread_mutex_lock(&flusher->mutex);
-    uint64_t sequence = flusher->next_sequence;
-    pthread_mutex_unlock(&flusher->mutex);
-    return sequence;
 }
 
 /* Returns the flush ticket that covers them. */
@@ -182,8 +209,8 @@ static uint64_t wait_for_jobs(struct flusher *flusher)
 
 int flusher_sync_all(struct flusher *flusher)
 {
-    uint64_t limit = next_sequence(flusher);
-    while (write_oldest(flusher, limit))
+    uint64_t since = 0;
+    while (write_oldest(flusher, &since))
         continue;
     uint64_t ticket = wait_for_jobs(flusher);
     int err = journal_commit_all(flusher->volume->journal);
@@ -216,4 +243,5 @@ void flusher_stop(struct flusher *flusher)
         inode_put(inode);
     }
     wait_for_jobs(flusher);
+    free(flusher->unreadable);
 }

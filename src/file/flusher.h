@@ -35,6 +35,11 @@ struct flusher {
     TAILQ_HEAD(, write_job) jobs;
     uint64_t flush_ticket; /* covers every job that has ended */
     struct waitq progress;
+
+    atomic_bool has_lost_data;
+    uint32_t *unreadable;
+    size_t unreadable_count;
+    size_t unreadable_capacity;
 };
 
 void flusher_start(struct flusher *flusher, struct volume *volume);
@@ -53,7 +58,11 @@ void flusher_drop_pages(struct flusher *flusher, struct inode *inode, uint32_t f
 /* The same for all of an inode that nobody can reach any more. The caller has a reference. */
 void flusher_discard(struct flusher *flusher, struct inode *inode);
 
+/* True if the file's map may name blocks that were never written, and hold another's bytes. */
+bool flusher_is_unreadable(struct flusher *flusher, const struct inode *inode);
+
 /* For writeback.c. */
+void flusher_note_loss(struct flusher *flusher, struct inode *inode);
 void flusher_job_begins(struct flusher *flusher, struct write_job *job);
 void flusher_job_ends(struct flusher *flusher, struct write_job *job);
 void flusher_release(struct flusher *flusher, struct inode *inode, struct reservation reserved);

@@ -13,6 +13,7 @@ enum {
 };
 
 struct read {
+    struct flusher *flusher;
     struct inode *inode;
     struct cache *cache;
     uint32_t first;
@@ -117,7 +118,7 @@ static int gather_pages(struct read *read)
     size_t misses;
     int err = locate_misses(read, &misses);
     if (!err && misses > 0)
-        err = fetch_misses(read);
+        err = flusher_is_unreadable(read->flusher, read->inode) ? -EIO : fetch_misses(read);
     for (size_t i = 0; !err && i < read->count; i++)
         if (read->pages[i] && !read->pblks[i] && !page_wait_loaded(read->cache, read->pages[i]))
             err = -EIO;
@@ -143,12 +144,14 @@ static void deliver(const struct read *read, uint64_t offset, size_t bytes, read
     sink(context, pieces, next - pieces);
 }
 
-int file_read(struct inode *inode, uint64_t offset, size_t bytes, read_sink *sink, void *context)
+int file_read(struct flusher *flusher, struct inode *inode, uint64_t offset, size_t bytes,
+              read_sink *sink, void *context)
 {
     if (bytes > MAX_READ_BYTES)
         return -EINVAL;
     uint32_t shift = inode->volume->geometry.block_shift;
     struct read read;
+    read.flusher = flusher;
     read.inode = inode;
     read.cache = inode->volume->cache;
 

@@ -5,23 +5,28 @@
 
 #include <fcntl.h>
 
-/* The zeros are on the device at the return, so any later commit's flush covers them. */
-static int zero_on_disk(struct flusher *flusher, struct inode *inode, uint64_t from, uint64_t to)
+/* It is on the device at the return, so the flush of any later commit covers it. */
+static int write_block_now(struct flusher *flusher, struct inode *inode, uint64_t offset)
 {
-    bool dirtied;
+    uint32_t lblk = offset >> inode->volume->geometry.block_shift;
     unsigned errors_before = inode->write_errors;
-    int err = file_zero_within_block(flusher, inode, from, to, &dirtied);
-    if (err || !dirtied)
-        return err;
-    uint32_t lblk = from >> inode->volume->geometry.block_shift;
     writeback_range_locked(flusher, inode, lblk, lblk + 1);
     pages_wait_writeback(inode->volume->cache, &inode->pages, lblk, lblk + 1);
     return inode->write_errors == errors_before ? 0 : -EIO;
 }
 
-static int zero_tail(struct flusher *flusher, struct inode *inode, uint64_t size)
+static int zero_on_disk(struct flusher *flusher, struct inode *inode, uint64_t from, uint64_t to)
 {
-    return zero_on_disk(flusher, inode, size, round_up(size, inode->volume->geometry.block_bytes));
+    bool disk_is_stale;
+    int err = file_zero_within_block(flusher, inode, from, to, &disk_is_stale);
+    return err || !disk_is_stale ? err : write_block_now(flusher, inode, from);
+}
+
+/* A crash can leave bytes past the end, which growth must not bring back. */
+static int zero_tail(struct flusher *flusher, struct inode *inode)
+{
+    return zero_on_disk(flusher, inode, inode->size,
+                        round_up(inode->size, inode->volume->geometry.block_bytes));
 }
 
 /* The orphan record lets a mount after a crash finish what may take many transactions. */
@@ -29,30 +34,27 @@ static int free_past_end(struct handle *handle, struct inode *inode, uint32_t fi
 {
     struct extent run = {.lblk = LBLK_END};
     int err = first < LBLK_END ? map_lookup(&inode->map, first, &run) : 0;
-    if (err)
-        return err;
-    if (run.state != EXTENT_HOLE || extent_end(&run) != LBLK_END) {
+    if (!err && (run.state != EXTENT_HOLE || extent_end(&run) != LBLK_END)) {
         err = orphan_add(handle, inode);
         if (!err)
             err = inode_free_blocks(handle, inode, first, LBLK_END);
         if (!err)
             err = inode_renew(handle, inode, ORPHAN_CREDITS);
     }
+    handle->has_changes = true; /* the size has, in this transaction or an earlier one */
     return err || inode->record.links == 0 ? err : orphan_remove(handle, inode);
 }
 
-int file_truncate(struct flusher *flusher, struct inode *inode, uint64_t size)
+static int shrink(struct flusher *flusher, struct inode *inode, uint64_t size)
 {
-    const struct geometry *geometry = &inode->volume->geometry;
-    if (size > geometry->max_file_bytes)
-        return -EFBIG;
-    bool grows = size > inode->size;
-    int err = zero_tail(flusher, inode, min_u64(size, inode->size));
+    uint32_t block_bytes = inode->volume->geometry.block_bytes;
+    uint32_t first = div_round_up(size, block_bytes);
+    bool tail_is_stale;
+    int err =
+        file_zero_within_block(flusher, inode, size, (uint64_t)first * block_bytes, &tail_is_stale);
     if (err)
         return err;
-    uint32_t first = div_round_up(size, geometry->block_bytes);
-    if (!grows)
-        flusher_drop_pages(flusher, inode, first, LBLK_END);
+    flusher_drop_pages(flusher, inode, first, LBLK_END);
 
     struct handle handle;
     err = journal_start(inode->volume->journal, ORPHAN_CREDITS + 2 * MAP_STEP_CREDITS, &handle);
@@ -60,8 +62,28 @@ int file_truncate(struct flusher *flusher, struct inode *inode, uint64_t size)
         return err;
     inode->was_emptied |= size == 0 && inode->size > 0;
     inode->size = inode->record.disk_size = size;
-    handle.has_changes = true;
-    return inode_store_and_stop(&handle, inode, grows ? 0 : free_past_end(&handle, inode, first));
+    err = inode_store_and_stop(&handle, inode, free_past_end(&handle, inode, first));
+    if (err || !tail_is_stale)
+        return err;
+    /* Zeros that reached the disk before the size would be in neither the old file nor the new. */
+    err = journal_commit(inode->volume->journal, inode->sync_tid);
+    return err ? err : write_block_now(flusher, inode, size);
+}
+
+int file_truncate(struct flusher *flusher, struct inode *inode, uint64_t size)
+{
+    if (size <= inode->size)
+        return shrink(flusher, inode, size);
+    if (size > inode->volume->geometry.max_file_bytes)
+        return -EFBIG;
+    struct handle handle;
+    int err = zero_tail(flusher, inode);
+    if (!err)
+        err = journal_start(inode->volume->journal, INODE_STORE_CREDITS, &handle);
+    if (err)
+        return err;
+    inode->size = inode->record.disk_size = size;
+    return inode_store_and_stop(&handle, inode, 0);
 }
 
 struct allocation {
@@ -132,11 +154,10 @@ static int allocate(const struct allocation *allocation, bool zeroes)
     uint32_t end = div_round_up(allocation->to, block_bytes);
     uint32_t zero_first = 0;
     uint32_t zero_end = 0;
-    /* A dirty page's reservation holds only while its block's state stays the same. */
-    writeback_range_locked(allocation->flusher, inode, first, end);
+
     int err = zeroes ? clear_cached(allocation, &zero_first, &zero_end) : 0;
     if (!err && allocation->may_grow && allocation->to > inode->size)
-        err = zero_tail(allocation->flusher, inode, inode->size);
+        err = zero_tail(allocation->flusher, inode);
 
     struct handle handle;
     if (!err)
@@ -158,11 +179,21 @@ int file_allocate(struct flusher *flusher, struct inode *inode, int mode, uint64
     if (mode == (FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE)) {
         /* As in ext4, blocks preallocated past the end stay. */
         allocation.to = min_u64(allocation.to, round_up(inode->size, geometry->block_bytes));
-        return offset < inode->size ? punch(&allocation) : 0;
-    }
-    if (mode & ~(FALLOC_FL_KEEP_SIZE | FALLOC_FL_ZERO_RANGE))
+        if (offset >= inode->size)
+            return 0;
+    } else if (mode & ~(FALLOC_FL_KEEP_SIZE | FALLOC_FL_ZERO_RANGE)) {
         return -EOPNOTSUPP;
-    if (offset > geometry->max_file_bytes || bytes > geometry->max_file_bytes - offset)
+    } else if (allocation.to > geometry->max_file_bytes) {
         return -EFBIG;
-    return allocate(&allocation, mode & FALLOC_FL_ZERO_RANGE);
+    }
+    /*
+     * Dirty pages in the range go first: they may carry the file's size to the disk, and their
+     * reservations hold only while their blocks' states stay the same.
+     */
+    int err = writeback_range_locked(flusher, inode, offset >> geometry->block_shift,
+                                     div_round_up(allocation.to, geometry->block_bytes));
+    if (err)
+        return err;
+    return mode & FALLOC_FL_PUNCH_HOLE ? punch(&allocation)
+                                       : allocate(&allocation, mode & FALLOC_FL_ZERO_RANGE);
 }

@@ -72,22 +72,23 @@ static int make_dirty(struct inode *inode, uint32_t lblk, enum extent_state stat
 }
 
 int file_zero_within_block(struct flusher *flusher, struct inode *inode, uint64_t from, uint64_t to,
-                           bool *dirtied)
+                           bool *disk_is_stale)
 {
     const struct geometry *geometry = &inode->volume->geometry;
     uint32_t lblk = from >> geometry->block_shift;
-    *dirtied = false;
+    *disk_is_stale = false;
     if (from >= to)
         return 0;
     struct extent run = {0};
     struct target target;
     int err = prepare(inode, lblk, true, &run, &target);
     uint8_t *bytes = err ? NULL : target.page->data + from % geometry->block_bytes;
-    if (bytes && !all_zero(bytes, to - from) &&
+    /* Zeros in a dirty page say nothing about the disk. */
+    if (bytes && (target.is_dirty || !all_zero(bytes, to - from)) &&
         !(err = make_dirty(inode, lblk, run.state, SPACE_POOL, &target))) {
         memset(bytes, 0, to - from);
         flusher_queue(flusher, inode);
-        *dirtied = true;
+        *disk_is_stale = !target.page->reserves_tree;
     }
     page_put(inode->volume->cache, target.page);
     return err;
@@ -118,11 +119,11 @@ int file_write(struct flusher *flusher, struct inode *inode, struct file_write *
 {
     const struct geometry *geometry = &inode->volume->geometry;
     int err = 0;
-    /* A crash can leave an uncommitted append past the end, which a gap must not bring back. */
+    /* As zero_tail() in resize.c. Writeback orders this page with the size that exposes it. */
     if (write->offset > inode->size) {
-        bool dirtied;
+        bool disk_is_stale;
         err = file_zero_within_block(flusher, inode, inode->size,
-                                     round_up(inode->size, geometry->block_bytes), &dirtied);
+                                     round_up(inode->size, geometry->block_bytes), &disk_is_stale);
     }
     struct extent run = {0};
     while (!err && write->bytes > 0)

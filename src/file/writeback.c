@@ -23,6 +23,7 @@ static void job_done(struct io_batch *batch)
         /* Committing would show whatever the blocks held before. */
         if (job->is_exposed)
             journal_abort(volume->journal, "new file data could not be written");
+        flusher_note_loss(job->flusher, inode);
     }
     /* Jobs end on several workers, and a later ticket must not be replaced by an earlier one. */
     uint64_t ticket = device_flush_ticket(volume->device);
@@ -184,12 +185,14 @@ void writeback_range(struct flusher *flusher, struct inode *inode, uint32_t firs
         continue;
 }
 
-void writeback_range_locked(struct flusher *flusher, struct inode *inode, uint32_t first,
-                            uint32_t end)
+int writeback_range_locked(struct flusher *flusher, struct inode *inode, uint32_t first,
+                           uint32_t end)
 {
+    unsigned errors_before = inode->write_errors;
     struct writeback writeback = writeback_of(flusher, inode, first, end, false);
     while (step_locked(&writeback))
         continue;
+    return inode->write_errors == errors_before ? 0 : -EIO;
 }
 
 bool writeback_is_needed(struct inode *inode)

@@ -22,9 +22,9 @@ bool writeback_step(struct writeback *writeback);
 
 void writeback_range(struct flusher *flusher, struct inode *inode, uint32_t first, uint32_t end,
                      bool stores_times);
-/* The same for a caller who holds the inode's lock. */
-void writeback_range_locked(struct flusher *flusher, struct inode *inode, uint32_t first,
-                            uint32_t end);
+/* The same for a caller who holds the inode's lock. -EIO if pages have already been lost. */
+int writeback_range_locked(struct flusher *flusher, struct inode *inode, uint32_t first,
+                           uint32_t end);
 /* With the inode's lock held. */
 bool writeback_is_needed(struct inode *inode);
 

@@ -8,7 +8,11 @@ const char BAD_CHECKSUM[] = "bad checksum";
 
 enum {
     MAX_DESCRIPTOR_BYTES = 1024,
+    FIRST_SECTOR_BYTES = 512,
 };
+
+_Static_assert(offsetof(struct ext2_super_block, s_last_error_func) + 32 == FIRST_SECTOR_BYTES,
+               "the first sector ends in a string with room to spare");
 
 static bool has_checksums(const struct ext2_super_block *super)
 {
@@ -30,10 +34,23 @@ bool superblock_checksum_ok(const struct ext2_super_block *super)
     return !has_checksums(super) || super->s_checksum == checksum(super);
 }
 
-void superblock_seal(struct ext2_super_block *super)
+static uint32_t first_sector_sum(const struct ext2_super_block *super)
 {
-    if (has_checksums(super))
-        super->s_checksum = checksum(super);
+    return crc32c(~0U, super, FIRST_SECTOR_BYTES);
+}
+
+void superblock_seal(const struct geometry *geometry, struct ext2_super_block *super)
+{
+    if (!has_checksums(super))
+        return;
+    uint8_t *spare = (uint8_t *)super + FIRST_SECTOR_BYTES - sizeof(uint32_t);
+    if (first_sector_sum(super) != geometry->super_first_sector_sum) {
+        spare[-1] = '\0';
+        uint32_t word = crc32c_word_for(crc32c(~0U, super, spare - (uint8_t *)super),
+                                        geometry->super_first_sector_sum);
+        memcpy(spare, &word, sizeof(word));
+    }
+    super->s_checksum = checksum(super);
 }
 
 static void parse_features(const struct ext2_super_block *super, struct geometry *geometry)
@@ -150,6 +167,7 @@ const char *superblock_parse(const struct ext2_super_block *super, struct geomet
     geometry->block_bytes = 1U << geometry->block_shift;
 
     parse_features(super, geometry);
+    geometry->super_first_sector_sum = first_sector_sum(super);
     if (geometry->has_checksums && super->s_checksum_type != EXT2_CRC32C_CHKSUM)
         return "unknown checksum type";
     if (geometry->has_dir_index && geometry->default_hash > EXT2_HASH_TEA)

@@ -29,6 +29,7 @@ struct geometry {
     uint32_t new_inode_extra_bytes;
     uint64_t max_file_bytes;
     uint32_t checksum_seed;
+    uint32_t super_first_sector_sum; /* see superblock_seal() */
     uint32_t hash_seed[4];
     uint8_t default_hash;
     bool hash_is_unsigned;
@@ -43,7 +44,12 @@ struct geometry {
 
 bool superblock_has_magic(const struct ext2_super_block *super);
 bool superblock_checksum_ok(const struct ext2_super_block *super);
-void superblock_seal(struct ext2_super_block *super);
+/*
+ * The superblock spans two sectors, with the checksum in the second, and neither the kernel nor
+ * e2fsck will replay a volume on which a power cut has let only one of them through. So the unused
+ * end of a string is set to keep the first sector's CRC constant, and any mix of the two is valid.
+ */
+void superblock_seal(const struct geometry *geometry, struct ext2_super_block *super);
 /* Checks everything but the checksum. */
 const char *superblock_parse(const struct ext2_super_block *super, struct geometry *geometry);
 

@@ -74,7 +74,7 @@ int fs_read(struct fs *fs, struct fs_file *file, uint64_t offset, size_t bytes, 
     if (file->updates_atime)
         touch_atime(fs, inode);
     inode_hold(inode);
-    int err = file_read(inode, offset, bytes, sink, context);
+    int err = file_read(&fs->flusher, inode, offset, bytes, sink, context);
     inode_put(inode);
     return err;
 }

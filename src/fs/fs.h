@@ -23,7 +23,7 @@ enum atime_mode {
 struct fs_config {
     struct cache_config cache;
     enum commit_mode commit_mode;
-    unsigned commit_interval_s;
+    unsigned commit_interval_s; /* 0, for tests: commit only when asked or full */
     enum atime_mode atime;
     bool skips_directory_atime;
     bool syncs_directories;
@@ -59,6 +59,8 @@ int fs_unmount(struct fs *fs);
 struct inode *fs_root(struct fs *fs);
 /* True on a read-only mount, and after damage or a failure of the device. */
 bool fs_is_read_only(const struct fs *fs);
+/* True if any write has failed since the mount. fs_unmount() then fails too. */
+bool fs_has_lost_data(const struct fs *fs);
 int fs_sync(struct fs *fs);
 void fs_statfs(struct fs *fs, struct statvfs *report);
 

@@ -18,6 +18,8 @@ void housekeeper_alert(void *context)
 
 void fs_note_change(struct fs *fs)
 {
+    if (fs->config.commit_interval_s == 0)
+        return;
     fs->changes++;
     if (!fs->housekeeper_is_awake && !atomic_exchange(&fs->housekeeper_is_awake, true))
         housekeeper_alert(fs);
@@ -30,7 +32,7 @@ static void record_damage(struct fs *fs)
     if (journal_start(fs->journal, 1, &handle) != 0)
         return;
     lock_exclusive(&volume->super_lock, RANK_ORPHANS);
-    superblock_note_error(volume->super);
+    superblock_note_error(&volume->geometry, volume->super);
     journal_dirty(&handle, volume->super_buffer);
     unlock(&volume->super_lock, RANK_ORPHANS);
     journal_stop(&handle, 0);

@@ -90,7 +90,7 @@ void touch_atime(struct fs *fs, struct inode *inode);
 int check_features(const struct device *device, const struct ext2_super_block *super);
 
 /* superblock.c: writes that go past the journal. */
-void superblock_note_error(struct ext2_super_block *super);
+void superblock_note_error(const struct geometry *geometry, struct ext2_super_block *super);
 int superblock_mark_mounted(struct fs *fs);
 int superblock_mark_clean(struct fs *fs);
 int superblock_mark_failed(struct fs *fs);

@@ -76,8 +76,9 @@ static int link_locked(struct fs *fs, const struct caller *caller, struct inode 
     if (err)
         return err;
     /* A temporary file is named once it is complete, so its data must not come later. */
-    if (inode->record.links == 0)
-        writeback_range_locked(&fs->flusher, inode, 0, LBLK_END);
+    if (inode->record.links == 0 &&
+        (err = writeback_range_locked(&fs->flusher, inode, 0, LBLK_END)))
+        return err;
 
     struct handle handle;
     err = journal_start(fs->journal, DIR_ADD_CREDITS + ORPHAN_CREDITS + 2 * INODE_STORE_CREDITS,

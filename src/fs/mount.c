@@ -154,7 +154,7 @@ static int clean_orphans(struct fs *fs)
         if (err)
             return err;
         super->s_feature_ro_compat &= ~EXT4_FEATURE_RO_COMPAT_ORPHAN_PRESENT;
-        superblock_seal(super);
+        superblock_seal(&fs->volume.geometry, super);
         journal_dirty(&handle, fs->volume.super_buffer);
         journal_stop(&handle, 0);
     }
@@ -170,7 +170,7 @@ static int start_writing(struct fs *fs)
 {
     struct volume *volume = &fs->volume;
     if (journal_recorded_error(fs->journal) && !(volume->super->s_state & EXT2_ERROR_FS))
-        superblock_note_error(volume->super);
+        superblock_note_error(&volume->geometry, volume->super);
     if (volume->super->s_state != EXT2_VALID_FS)
         log_line("%s has errors on record; run e2fsck when you can", fs->device->path);
 
@@ -248,7 +248,7 @@ static int stop_writing(struct fs *fs)
         err = superblock_mark_clean(fs);
     if (err)
         fs_record_errors(fs);
-    return err;
+    return !err && fs_has_lost_data(fs) ? -EIO : err;
 }
 
 int fs_unmount(struct fs *fs)
@@ -272,6 +272,11 @@ struct inode *fs_root(struct fs *fs)
 bool fs_is_read_only(const struct fs *fs)
 {
     return !fs->volume.journal || fs->volume.is_damaged || journal_is_aborted(fs->journal);
+}
+
+bool fs_has_lost_data(const struct fs *fs)
+{
+    return fs->flusher.has_lost_data;
 }
 
 int fs_sync(struct fs *fs)

@@ -1,7 +1,8 @@
 /*
- * Rename. Locks are taken in this order: the rename lock, if two directories are involved, which
- * freezes the shape of the tree; the two parents, an ancestor first and else by number; then the
- * two inodes, directories first and else by number.
+ * Rename. Everyone else locks a directory and then only what lies below it. Locking two directories
+ * in any other relation takes the rename lock, which also freezes the shape of the tree. After that
+ * come the two parents, an ancestor first and else by number; then the two inodes, directories
+ * first and else by number.
  */
 #include "fs/internal.h"
 
@@ -25,6 +26,7 @@ struct move {
     struct fs *fs;
     const struct caller *caller;
     unsigned flags;
+    bool has_rename_lock;
     struct side from;
     struct side to;
     struct inode *whiteout;
@@ -179,16 +181,14 @@ static int move_locked(struct move *move)
 {
     struct fs *fs = move->fs;
     int err = check_move(move);
-    if (err)
-        return err;
     /* Else a crash could leave an empty file in the place of the old one. */
-    if (move->to.inode) {
-        writeback_range_locked(&fs->flusher, move->from.inode, 0, LBLK_END);
-        if (move->flags & RENAME_EXCHANGE)
-            writeback_range_locked(&fs->flusher, move->to.inode, 0, LBLK_END);
-    }
+    if (!err && move->to.inode)
+        err = writeback_range_locked(&fs->flusher, move->from.inode, 0, LBLK_END);
+    if (!err && (move->flags & RENAME_EXCHANGE))
+        err = writeback_range_locked(&fs->flusher, move->to.inode, 0, LBLK_END);
     struct handle handle;
-    err = journal_start(fs->journal, RENAME_CREDITS, &handle);
+    if (!err)
+        err = journal_start(fs->journal, RENAME_CREDITS, &handle);
     if (err)
         return err;
     if (move->flags & RENAME_WHITEOUT)
@@ -212,6 +212,8 @@ static int move_with_parents_locked(struct move *move)
         err = check_shape(move);
     if (err || from->inode == to->inode)
         return err;
+    if (holds_directory(from) && holds_directory(to) && !move->has_rename_lock)
+        return -EAGAIN;
 
     struct inode *other = to->inode ? to->inode : from->inode;
     bool same_kind = holds_directory(from) == S_ISDIR(other->type);
@@ -236,8 +238,9 @@ static int move_once(struct move *move)
     struct side *to = &move->to;
     bool crosses = from->dir != to->dir;
     int err = 0;
-    if (crosses) {
+    if (move->has_rename_lock)
         lock_exclusive(&fs->rename_lock, RANK_RENAME);
+    if (crosses) {
         err = find_way_down(from, to->dir);
         if (!err && !from->way_to_other)
             err = find_way_down(to, from->dir);
@@ -248,10 +251,10 @@ static int move_once(struct move *move)
         err = move_with_parents_locked(move);
     release_spots(from);
     release_spots(to);
-    if (crosses) {
+    if (move->has_rename_lock)
         unlock(&fs->rename_lock, RANK_RENAME);
+    if (crosses)
         err = end_directory_change(fs, from->dir, err);
-    }
     err = end_directory_change(fs, to->dir, err);
 
     fs_forget(fs, from->inode, 1);
@@ -271,16 +274,19 @@ int fs_rename(struct fs *fs, const struct caller *caller, const struct rename *r
         err = check_directory_change(fs, rename->to_dir, rename->to_name);
     if (err)
         return err;
+    bool needs_lock = rename->from_dir != rename->to_dir;
     unsigned tries = 0;
     do {
         struct move move = {
             .fs = fs,
             .caller = caller,
             .flags = flags,
+            .has_rename_lock = needs_lock,
             .from = {.dir = rename->from_dir, .name = name_of(rename->from_name)},
             .to = {.dir = rename->to_dir, .name = name_of(rename->to_name)},
         };
         err = move_once(&move);
-    } while (fs_should_retry(fs, err, &tries));
+        needs_lock |= err == -EAGAIN;
+    } while (err == -EAGAIN || fs_should_retry(fs, err, &tries));
     return err;
 }

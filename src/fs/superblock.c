@@ -15,7 +15,7 @@ static int check_superblock(struct device *device, const struct ext2_super_block
                            "%s is not an ext4 volume; check the path, or make one with "
                            "mke2fs -t ext4",
                            path);
-    /* A power cut can tear the superblock's checkpoint. Replay mends that, and we look again. */
+    /* A power cut can tear the kernel's write of it. Replay mends that, and we look again. */
     bool may_be_torn = super->s_feature_incompat & EXT3_FEATURE_INCOMPAT_RECOVER;
     const char *problem = may_be_torn || superblock_checksum_ok(super) ? NULL : BAD_CHECKSUM;
     int err = problem ? 0 : check_features(device, super);
@@ -61,7 +61,7 @@ int fs_probe(struct device *device, struct geometry *geometry)
 static int write_block(struct fs *fs, uint8_t *block)
 {
     const struct geometry *geometry = &fs->volume.geometry;
-    superblock_seal(superblock_in(geometry, block));
+    superblock_seal(geometry, superblock_in(geometry, block));
     return device_write_fua(fs->device, superblock_pblk(geometry) << geometry->block_shift, block,
                             geometry->block_bytes);
 }
@@ -73,13 +73,13 @@ static void stamp(uint32_t *low, uint8_t *high)
     *high = now >> 32;
 }
 
-void superblock_note_error(struct ext2_super_block *super)
+void superblock_note_error(const struct geometry *geometry, struct ext2_super_block *super)
 {
     super->s_state |= EXT2_ERROR_FS;
     if (super->s_error_count++ == 0)
         stamp(&super->s_first_error_time, &super->s_first_error_time_hi);
     stamp(&super->s_last_error_time, &super->s_last_error_time_hi);
-    superblock_seal(super);
+    superblock_seal(geometry, super);
 }
 
 /* The buffer keeps the flag from now on, so every copy of it in the log has it too. */
@@ -114,7 +114,7 @@ int superblock_mark_failed(struct fs *fs)
     int err = device_read(fs->device, superblock_pblk(geometry) << geometry->block_shift, block,
                           geometry->block_bytes);
     if (!err && superblock_checksum_ok(superblock_in(geometry, block))) {
-        superblock_note_error(superblock_in(geometry, block));
+        superblock_note_error(geometry, superblock_in(geometry, block));
         err = write_block(fs, block);
     }
     free(block);

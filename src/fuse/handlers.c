@@ -104,6 +104,8 @@ static void reply_synced(fuse_req_t req)
     struct stat space = {0};
     stat("/proc/self/ns/pid", &space);
     struct control_daemon reply = {space.st_ino, getpid(), -fs_sync(fs_of(req))};
+    if (fs_has_lost_data(fs_of(req)))
+        reply.sync_error = EIO;
     fuse_reply_ioctl(req, 0, &reply, sizeof(reply));
 }
 

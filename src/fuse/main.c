@@ -25,7 +25,7 @@ static int unmount_volume(void *argument)
     struct server *server = argument;
     int err = fs_unmount(server->fs);
     if (err)
-        log_line("%s is not clean; run e2fsck", server->options->source);
+        log_line("%s: not everything could be written; run e2fsck", server->options->source);
     return err;
 }
 

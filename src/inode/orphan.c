@@ -8,7 +8,7 @@ static int set_link(struct handle *handle, struct volume *volume, struct inode *
 {
     if (!inode) {
         volume->super->s_last_orphan = next_ino;
-        superblock_seal(volume->super);
+        superblock_seal(&volume->geometry, volume->super);
         journal_dirty(handle, volume->super_buffer);
         return 0;
     }
@@ -59,11 +59,12 @@ int orphan_remove(struct handle *handle, struct inode *inode)
     return err;
 }
 
-/* A neighbour's removal may now cut it out of the chain. That only leaks it, and e2fsck is due. */
+/* The abort keeps it on the list on disk: a neighbour's removal would cut it out. */
 void orphan_abandon(struct inode *inode)
 {
     if (!inode->is_orphan)
         return;
+    journal_abort(inode->volume->journal, "an orphan could not be cleaned up");
     lock_exclusive(&inode->volume->super_lock, RANK_ORPHANS);
     leave_list(inode);
     unlock(&inode->volume->super_lock, RANK_ORPHANS);

@@ -11,7 +11,7 @@
 /* Both do nothing if the inode is already as asked. */
 int orphan_add(struct handle *handle, struct inode *inode);
 int orphan_remove(struct handle *handle, struct inode *inode);
-/* For an inode that leaves memory while an error keeps it on the list. */
+/* For an inode that leaves memory while an error keeps it on the list. Aborts the journal. */
 void orphan_abandon(struct inode *inode);
 
 /* At mount: takes a reference to every orphan on disk. They are then on `table->orphans`. */

@@ -86,7 +86,9 @@ static void nvme_start(struct lbio *request)
 /* The block device's page cache knows nothing of passthrough, and must not outlive it. */
 static void drop_block_cache(int block_fd)
 {
-    fsync(block_fd);
+    sync_file_range(block_fd, 0, 0,
+                    SYNC_FILE_RANGE_WAIT_BEFORE | SYNC_FILE_RANGE_WRITE |
+                        SYNC_FILE_RANGE_WAIT_AFTER);
     if (ioctl(block_fd, BLKFLSBUF, 0) != 0)
         posix_fadvise(block_fd, 0, 0, POSIX_FADV_DONTNEED);
 }
@@ -162,6 +164,17 @@ static int try_read(int fd, const struct identity *identity, uint64_t lba, const
     return -EACCES;
 }
 
+/*
+ * A command that finds no free tag is passed to a kernel thread. A second such thread is started
+ * from wherever ours happens to be, and if that is an interrupt it takes itself for an x32 process
+ * and cuts buffer addresses to 32 bits. The first starts inside our system call, and is enough.
+ */
+static int allow_one_kernel_thread(void *argument UNUSED)
+{
+    unsigned bounded_and_unbounded[] = {1, 1};
+    return io_uring_register_iowq_max_workers(&worker_self()->ring.uring, bounded_and_unbounded);
+}
+
 int nvme_attach(struct device *device, const char *ng_path, int block_fd, const char **why)
 {
     uint64_t start_sector = 0;
@@ -180,6 +193,10 @@ int nvme_attach(struct device *device, const char *ng_path, int block_fd, const 
     uint64_t first_lba = err ? 0 : start_sector * SYSFS_SECTOR_BYTES / identity->lba_bytes;
     if (!err)
         err = try_read(fd, identity, first_lba, why);
+    for (unsigned index = 0; !err && index < device->sched->config.workers; index++) {
+        *why = "the ring's kernel threads cannot be limited";
+        err = sched_call(device->sched, index, allow_one_kernel_thread, NULL);
+    }
     if (err) {
         close(fd);
     } else {

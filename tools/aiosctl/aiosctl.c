@@ -131,7 +131,8 @@ static int unmount(const char *mountpoint)
         TEMP_FAILURE_RETRY(poll(&(struct pollfd){daemon_fd, POLLIN, 0}, 1, -1));
     close(daemon_fd);
     if (!err && daemon.sync_error)
-        return log_failure(-EIO, "unmounted %s, but the volume is not clean (%s); run e2fsck",
+        return log_failure(-EIO,
+                           "unmounted %s, but not everything could be written (%s); run e2fsck",
                            mountpoint, strerror(daemon.sync_error));
     return err;
 }
