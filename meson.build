@@ -157,4 +157,5 @@ executable(
 
 if get_option('tests')
   subdir('tests/unit')
+  subdir('tests/power_cut')
 endif

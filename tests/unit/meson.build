@@ -1,0 +1,23 @@
+cmocka = dependency('cmocka', include_type: 'system')
+support = declare_dependency(
+  dependencies: [core, cmocka],
+  include_directories: '.',
+  link_with: static_library(
+    'support',
+    'support/image.c',
+    'support/mounted.c',
+    'support/task.c',
+    'support/test_device.c',
+    dependencies: [core, cmocka],
+  ),
+)
+
+test_environment = environment()
+test_environment.append('PATH', '/usr/sbin', '/sbin')
+
+foreach name : ['commit', 'lbio', 'read_path', 'safety']
+  program = executable('test_' + name, 'test_@0@.c'.format(name), dependencies: support)
+  test(name, program, env: test_environment, timeout: 120)
+endforeach
+
+executable('nvme_slots', 'nvme_slots.c', dependencies: support)

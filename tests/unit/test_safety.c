@@ -1,0 +1,183 @@
+/* Corners where acknowledged data could be lost or foreign data shown, one case each. */
+#include "fs/internal.h"
+#include "support/mounted.h"
+#include "support/unit.h"
+
+#include <fcntl.h>
+#include <stdio.h>
+
+static struct fs_file *synced_file(struct mounted *mounted, const char *name, size_t bytes)
+{
+    struct fs_file *file = open_file(mounted, name);
+    write_bytes(mounted, file, 0, bytes, FILLER);
+    assert_ok(fs_fsync(mounted->fs, file, false));
+    return file;
+}
+
+static int resize(struct mounted *mounted, struct fs_file *file, off_t size)
+{
+    return fs_setattr(mounted->fs, &ROOT, file->inode, SET_SIZE, &(struct stat){.st_size = size});
+}
+
+static void test_punching_the_unwritten_end_keeps_the_size(void **state)
+{
+    struct mounted *mounted = *state;
+    struct fs_file *file = open_file(mounted, "file");
+    write_bytes(mounted, file, 0, 4 * BLOCK, FILLER);
+    assert_ok(fs_fallocate(mounted->fs, &ROOT, file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
+                           2 * BLOCK, 2 * BLOCK));
+    remount(mounted);
+    assert_int_equal(open_file(mounted, "file")->inode->size, 4 * BLOCK);
+}
+
+static void test_tail_is_zeroed_only_after_the_size_commits(void **state)
+{
+    struct mounted *mounted = *state;
+    struct fs_file *file = synced_file(mounted, "file", 2 * BLOCK);
+    size_t mark = mounted->drive->count;
+    assert_ok(resize(mounted, file, 100));
+    assert_ok(fs_sync(mounted->fs));
+    const struct command *tail = test_device_find(mounted->drive, mark, is_data_write);
+    assert_true(all_zero(tail->data + 100, BLOCK - 100));
+    assert_true(tail->sent_at > test_device_find(mounted->drive, mark, is_commit_write)->done_at);
+}
+
+static void test_tail_that_is_zero_only_in_the_cache_is_written(void **state)
+{
+    struct mounted *mounted = *state;
+    struct fs_file *file = synced_file(mounted, "file", BLOCK);
+    write_bytes(mounted, file, 100, BLOCK - 100, 0);
+    size_t mark = mounted->drive->count;
+    assert_ok(resize(mounted, file, 100));
+    assert_non_null(test_device_find(mounted->drive, mark, is_data_write));
+}
+
+static void test_block_that_was_never_written_is_not_read(void **state)
+{
+    struct mounted *mounted = *state;
+    struct fs_file *file = open_file(mounted, "file");
+    write_bytes(mounted, file, 0, BLOCK, FILLER);
+    mounted->drive->fails = is_data_write;
+    assert_int_equal(fs_sync(mounted->fs), -EIO);
+    fs_close(mounted->fs, file);
+
+    struct fs_entry entry;
+    uint8_t bytes[BLOCK];
+    assert_ok(fs_lookup(fs_root(mounted->fs), "file", &entry));
+    assert_ok(fs_open(mounted->fs, &ROOT, entry.inode, O_RDONLY, &file));
+    ssize_t result = read_into(mounted->fs, file, 0, BLOCK, bytes);
+    expect_unclean_unmount(mounted);
+    assert_int_equal(result, -EIO);
+}
+
+static void test_unmount_reports_a_lost_overwrite(void **state)
+{
+    struct mounted *mounted = *state;
+    write_bytes(mounted, synced_file(mounted, "file", BLOCK), 0, BLOCK, FILLER);
+    mounted->drive->fails = is_data_write;
+    fs_sync(mounted->fs);
+    expect_unclean_unmount(mounted);
+}
+
+static void test_rename_keeps_the_old_file_if_the_new_cannot_be_placed(void **state)
+{
+    struct mounted *mounted = *state;
+    synced_file(mounted, "old", BLOCK);
+    remount(mounted);
+    write_bytes(mounted, open_file(mounted, "new"), 0, 2 * BLOCK, FILLER);
+    open_file(mounted, "old");
+    /* The block bitmap has yet to be read. */
+    mounted->drive->fails = is_read;
+    struct inode *root = fs_root(mounted->fs);
+    int err = fs_rename(mounted->fs, &ROOT, &(struct rename){root, "new", root, "old", 0});
+    expect_unclean_unmount(mounted);
+    assert_int_equal(err, -EIO);
+    assert_int_equal(open_file(mounted, "old")->inode->size, BLOCK);
+}
+
+static struct fs_file *cold_file_with_a_tree(struct mounted *mounted)
+{
+    struct fs_file *file = open_file(mounted, "file");
+    for (uint64_t i = 0; i < 10; i++)
+        write_bytes(mounted, file, 2 * i * BLOCK, BLOCK, FILLER);
+    mounted->config.preload = false;
+    remount(mounted);
+    return open_file(mounted, "file");
+}
+
+static void test_deletion_that_fails_is_finished_by_the_next_mount(void **state)
+{
+    struct mounted *mounted = *state;
+    struct fs_file *file = cold_file_with_a_tree(mounted);
+    assert_ok(fs_unlink(mounted->fs, fs_root(mounted->fs), "file"));
+    assert_ok(fs_sync(mounted->fs));
+    mounted->drive->fails = is_read;
+    fs_close(mounted->fs, file);
+    expect_unclean_unmount(mounted);
+}
+
+static void test_pool_keeps_a_floor_for_writeback(void **state)
+{
+    struct volume *volume = &((struct mounted *)*state)->fs->volume;
+    uint32_t taken = space_take(volume, UINT32_MAX, SPACE_POOL);
+    uint32_t left = space_take(volume, UINT32_MAX, SPACE_PROMISED);
+    space_give_back(volume, taken + left);
+    assert_true(left > EXTENT_MAX_DEPTH);
+}
+
+static struct inode *make(struct mounted *mounted, struct inode *dir, const char *name, mode_t type)
+{
+    struct fs_entry entry;
+    assert_ok(fs_create(mounted->fs, &ROOT, dir, &(struct new_node){name, type, 0, NULL}, &entry));
+    return entry.inode;
+}
+
+struct renamer {
+    struct fs *fs;
+    struct rename rename;
+    struct task task;
+};
+
+static int run_rename(void *argument)
+{
+    struct renamer *renamer = argument;
+    return fs_rename(renamer->fs, &ROOT, &renamer->rename);
+}
+
+/* Else it, a rename across directories and a listing can each wait for the next. */
+static void test_exchange_of_sibling_directories_takes_the_rename_lock(void **state)
+{
+    struct mounted *mounted = *state;
+    struct inode *root = fs_root(mounted->fs);
+    make(mounted, root, "a", S_IFDIR);
+    make(mounted, root, "b", S_IFDIR);
+    struct renamer renamer = {.fs = mounted->fs, .rename = {root, "a", root, "b", RENAME_EXCHANGE}};
+    lock_exclusive(&mounted->fs->rename_lock, RANK_RENAME);
+    task_start(&renamer.task, worker_self(), run_rename, &renamer);
+    let_others_run();
+    bool went_ahead = renamer.task.is_done;
+    unlock(&mounted->fs->rename_lock, RANK_RENAME);
+    assert_ok(task_join(&renamer.task));
+    assert_false(went_ahead);
+}
+
+static int run_all(void *sched UNUSED)
+{
+    const struct CMUnitTest tests[] = {
+        mounted_test(test_punching_the_unwritten_end_keeps_the_size),
+        mounted_test(test_tail_is_zeroed_only_after_the_size_commits),
+        mounted_test(test_tail_that_is_zero_only_in_the_cache_is_written),
+        mounted_test(test_block_that_was_never_written_is_not_read),
+        mounted_test(test_unmount_reports_a_lost_overwrite),
+        mounted_test(test_rename_keeps_the_old_file_if_the_new_cannot_be_placed),
+        mounted_test(test_deletion_that_fails_is_finished_by_the_next_mount),
+        mounted_test(test_pool_keeps_a_floor_for_writeback),
+        mounted_test(test_exchange_of_sibling_directories_takes_the_rename_lock),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
+
+int main(void)
+{
+    return run_on_scheduler(&(struct sched_config){.workers = 1}, run_all);
+}
