@@ -34,7 +34,7 @@ struct tree_path {
 /* path.c */
 int tree_descend(struct block_map *map, uint32_t lblk, struct tree_path *path);
 int tree_read_child(struct block_map *map, const extent_node *parent, unsigned index,
-                    struct page **child);
+                    uint32_t limit, struct page **child);
 void tree_release(struct block_map *map, struct tree_path *path);
 int tree_lookup(struct block_map *map, uint32_t lblk, struct extent *run);
 

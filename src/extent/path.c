@@ -35,30 +35,6 @@ static const char *verify_block(const void *context, uint64_t pblk UNUSED, uint8
     return problem ? problem : verify_targets(map->volume, (extent_node *)block);
 }
 
-static int misplaced(struct block_map *map, struct page **child)
-{
-    uint64_t pblk = (*child)->index;
-    page_put(map->volume->cache, *child);
-    *child = NULL;
-    return volume_damaged(map->volume, "it does not fit its parent",
-                          "block %" PRIu64 " of the extent tree of inode %" PRIu32, pblk, map->ino);
-}
-
-int tree_read_child(struct block_map *map, const extent_node *parent, unsigned index,
-                    struct page **child)
-{
-    struct buffer_type type = {
-        .kind = buffer_kind(KIND_EXTENT_NODE, map->ino), .verify = verify_block, .context = map};
-    int err = volume_read(map->volume, extent_index_child(parent, index), &type, child);
-    if (err)
-        return err;
-    const extent_node *node = (extent_node *)(*child)->data;
-    if (node->eh_depth + 1 != parent->eh_depth ||
-        (node->eh_entries > 0 && extent_node_key(node, 0) < extent_node_key(parent, index)))
-        return misplaced(map, child);
-    return 0;
-}
-
 static bool ends_by(const extent_node *node, uint32_t limit)
 {
     if (node->eh_entries == 0)
@@ -67,6 +43,26 @@ static bool ends_by(const extent_node *node, uint32_t limit)
         return extent_node_key(node, node->eh_entries - 1) < limit;
     struct extent last = extent_leaf_get(node, node->eh_entries - 1);
     return extent_end(&last) <= limit;
+}
+
+int tree_read_child(struct block_map *map, const extent_node *parent, unsigned index,
+                    uint32_t limit, struct page **child)
+{
+    struct buffer_type type = {
+        .kind = buffer_kind(KIND_EXTENT_NODE, map->ino), .verify = verify_block, .context = map};
+    uint64_t pblk = extent_index_child(parent, index);
+    int err = volume_read(map->volume, pblk, &type, child);
+    if (err)
+        return err;
+    const extent_node *node = (extent_node *)(*child)->data;
+    if (node->eh_depth + 1 == parent->eh_depth && ends_by(node, limit) &&
+        (node->eh_entries == 0 || extent_node_key(node, 0) >= extent_node_key(parent, index)))
+        return 0;
+    page_put(map->volume->cache, *child);
+    *child = NULL;
+    volume_damaged(map->volume, "it does not fit its parent",
+                   "block %" PRIu64 " of the extent tree of inode %" PRIu32, pblk, map->ino);
+    return -EUCLEAN;
 }
 
 int tree_descend(struct block_map *map, uint32_t lblk, struct tree_path *path)
@@ -81,9 +77,7 @@ int tree_descend(struct block_map *map, uint32_t lblk, struct tree_path *path)
         level->index += level->index < 0;
         if (level->index + 1 < level->node->eh_entries)
             path->limit = extent_node_key(level->node, level->index + 1);
-        int err = tree_read_child(map, level->node, level->index, &level[1].buffer);
-        if (!err && !ends_by((extent_node *)level[1].buffer->data, path->limit))
-            err = misplaced(map, &level[1].buffer);
+        int err = tree_read_child(map, level->node, level->index, path->limit, &level[1].buffer);
         if (err) {
             tree_release(map, path);
             return err;

@@ -61,7 +61,7 @@ void preloaded_apply(struct block_map *map, const struct extent *change)
 
     int64_t growth = (int64_t)made - (int64_t)(end - first);
     preloaded->count += growth;
-    if (growth != 0 && (*preloaded->budget -= growth) < 0)
+    if (growth != 0 && atomic_fetch_sub(preloaded->budget, growth) < growth)
         preloaded_discard(map);
 }
 

@@ -134,7 +134,7 @@ static int shorten(struct edit *edit)
     int err = 0;
     while (!err && root->eh_depth > 0 && root->eh_entries == 1) {
         struct page *buffer;
-        err = tree_read_child(edit->map, root, 0, &buffer);
+        err = tree_read_child(edit->map, root, 0, LBLK_END, &buffer);
         if (err)
             break;
         extent_node *child = (extent_node *)buffer->data;

@@ -3,11 +3,6 @@
 
 #define RELATIME_MAX_AGE_S (24 * 60 * 60)
 
-bool has_flags(const struct inode *inode, uint32_t flags)
-{
-    return inode->record.flags & flags;
-}
-
 void fs_getattr(struct inode *inode, struct stat *attributes)
 {
     const struct inode_record *record = &inode->record;

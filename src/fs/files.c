@@ -85,7 +85,8 @@ static int begin_content_change(struct fs *fs, const struct caller *caller, stru
 {
     if (fs_is_read_only(fs))
         return -EROFS;
-    int err = has_flags(inode, EXT2_IMMUTABLE_FL) ? -EPERM : drop_privileges(fs, caller, inode);
+    bool is_refused = has_flags(inode, EXT2_IMMUTABLE_FL) && !caller->is_page_cache;
+    int err = is_refused ? -EPERM : drop_privileges(fs, caller, inode);
     if (!err && stamps_times) {
         inode_touch_contents(inode);
         inode->has_stale_times = true;

@@ -20,10 +20,18 @@ enum atime_mode {
     ATIME_STRICT,
 };
 
+/* What damaged metadata leads to. An aborted journal always ends all changes. */
+enum error_policy {
+    ERRORS_REMOUNT_RO,
+    ERRORS_CONTINUE,
+    ERRORS_PANIC, /* after an abort too: record the error, and end the process */
+};
+
 struct fs_config {
     struct cache_config cache;
     enum commit_mode commit_mode;
     unsigned commit_interval_s; /* 0, for tests: commit only when asked or full */
+    enum error_policy errors;
     enum atime_mode atime;
     bool skips_directory_atime;
     bool syncs_directories;
@@ -37,7 +45,8 @@ struct caller {
     uid_t uid;
     gid_t gid;
     mode_t umask;
-    bool drops_setid; /* changing the contents clears the file's set-id bits */
+    bool drops_setid;   /* changing the contents clears the file's set-id bits */
+    bool is_page_cache; /* it passes on a write that was accepted earlier */
     bool (*has_group)(const struct caller *caller, gid_t gid); /* supplementary; may be NULL */
     void *context;
 };
@@ -113,6 +122,10 @@ void fs_getattr(struct inode *inode, struct stat *attributes);
 /* Sets the fields in `which`. A time whose tv_nsec is UTIME_NOW means now. */
 int fs_setattr(struct fs *fs, const struct caller *caller, struct inode *inode, unsigned which,
                const struct stat *wanted);
+
+/* The flags of lsattr and chattr. */
+uint32_t fs_get_flags(struct inode *inode);
+int fs_set_flags(struct fs *fs, const struct caller *caller, struct inode *inode, uint32_t flags);
 
 /* Results are to free(). The list is names, each terminated. */
 int fs_getxattr(struct inode *inode, const char *name, uint8_t **value, size_t *bytes);

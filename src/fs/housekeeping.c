@@ -1,5 +1,8 @@
 /* Commits that nobody asked for, recording errors, and finding space when it has run out. */
+#include "base/log.h"
 #include "fs/internal.h"
+
+#include <unistd.h>
 
 /* sync(2) may never reach a FUSE server, so a pause this long stands in for it. */
 #define IDLE_NS (250 * NS_PER_MS)
@@ -36,7 +39,9 @@ static void record_damage(struct fs *fs)
     journal_dirty(&handle, volume->super_buffer);
     unlock(&volume->super_lock, RANK_ORPHANS);
     journal_stop(&handle, 0);
-    journal_commit_all(fs->journal);
+    /* The kernel keeps the state that it read before its replay, so the log is not enough. */
+    if (journal_commit_all(fs->journal) == 0)
+        journal_checkpoint(fs->journal);
 }
 
 void fs_record_errors(struct fs *fs)
@@ -73,6 +78,10 @@ void housekeeper_main(void *argument)
         fs->housekeeper_is_awake = false;
         fs_sync(fs);
         fs_record_errors(fs);
+        if (fs->config.errors == ERRORS_PANIC && fs_is_read_only(fs)) {
+            log_line("%s: stopping, because of errors=panic", fs->device->path);
+            _exit(EXIT_FAILURE);
+        }
     }
 }
 

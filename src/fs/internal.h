@@ -79,8 +79,10 @@ int node_begin(struct fs *fs, struct handle *handle, const struct caller *caller
 /* Stores it, as an orphan unless it got a name. Returns `result` or its own failure. */
 int node_finish(struct handle *handle, struct inode *inode, bool has_name, int result);
 
-/* attributes.c */
+/* flags.c: true if it has any of them. */
 bool has_flags(const struct inode *inode, uint32_t flags);
+
+/* attributes.c */
 /* With the inode locked exclusively: what a change of contents does to set-id and capabilities. */
 int drop_privileges(struct fs *fs, const struct caller *caller, struct inode *inode);
 /* Hold no lock on the inode. */

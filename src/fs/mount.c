@@ -271,7 +271,8 @@ struct inode *fs_root(struct fs *fs)
 
 bool fs_is_read_only(const struct fs *fs)
 {
-    return !fs->volume.journal || fs->volume.is_damaged || journal_is_aborted(fs->journal);
+    return !fs->volume.journal || journal_is_aborted(fs->journal) ||
+           (fs->volume.is_damaged && fs->config.errors != ERRORS_CONTINUE);
 }
 
 bool fs_has_lost_data(const struct fs *fs)

@@ -76,7 +76,7 @@ void fs_forget(struct fs *fs, struct inode *inode, uint64_t uses)
     if (!inode || uses == 0)
         return;
     bool is_dead = false;
-    if ((inode->users -= uses) == 0 && fs->volume.journal) {
+    if (atomic_fetch_sub(&inode->users, uses) == uses && fs->volume.journal) {
         inode_lock(inode);
         is_dead = inode->record.links == 0 && inode->users == 0;
         /* A temporary file's data need never reach the device. */

@@ -91,7 +91,7 @@ static void handle_write(fuse_req_t req, fuse_ino_t node, const char *data, size
     struct caller caller = caller_of(req);
     /* A cached page comes from nobody in particular, and its writer was told that it fits. */
     if (info->writepage)
-        caller = (struct caller){0};
+        caller = (struct caller){.is_page_cache = true};
     ssize_t written = fs_write(fs_of(req), &caller, file_of(info), offset, data, bytes,
                                info->writepage ? 0 : info->flags);
     /* The kernel takes any success as the whole of a cached page's write. */
@@ -131,7 +131,7 @@ static void handle_fallocate(fuse_req_t req, fuse_ino_t node, int mode, off_t of
     int err = fs_fallocate(fs_of(req), &caller, file_of(info), mode, offset, bytes);
     /* A failure can leave part of the range allocated, and the file longer. */
     if (err)
-        fuse_lowlevel_notify_inval_inode(server_of(req)->session, node, -1, 0);
+        refresh_attributes(req, node);
     refresh_mode(req, node);
     fuse_reply_err(req, -err);
 }

@@ -1,10 +1,6 @@
 /* What the handlers share, and those that concern the whole volume. */
 #include "fuse/handlers.h"
 
-#include "fuse/control.h"
-
-#include <unistd.h>
-
 enum {
     MAX_BACKGROUND_REQUESTS = 64
 };
@@ -61,11 +57,16 @@ void reply_entry(fuse_req_t req, int err, const struct fs_entry *entry)
 }
 
 /* An invalidation of attributes alone takes none of the locks that the caller holds. */
+void refresh_attributes(fuse_req_t req, fuse_ino_t node)
+{
+    fuse_lowlevel_notify_inval_inode(server_of(req)->session, node, -1, 0);
+}
+
 void refresh_mode(fuse_req_t req, fuse_ino_t node)
 {
     struct inode *inode = inode_of(req, node);
     if (inode->has_lost_setid && atomic_exchange(&inode->has_lost_setid, false))
-        fuse_lowlevel_notify_inval_inode(server_of(req)->session, node, -1, 0);
+        refresh_attributes(req, node);
 }
 
 static void handle_init(void *context, struct fuse_conn_info *connection)
@@ -92,42 +93,8 @@ static void handle_statfs(fuse_req_t req, fuse_ino_t node UNUSED)
     fuse_reply_statfs(req, &report);
 }
 
-static void reply_stats(fuse_req_t req, bool as_json)
-{
-    struct control_text reply;
-    stats_format(server_of(req), as_json, reply.text, sizeof(reply.text));
-    fuse_reply_ioctl(req, 0, reply.text, strlen(reply.text) + 1);
-}
-
-static void reply_synced(fuse_req_t req)
-{
-    struct stat space = {0};
-    stat("/proc/self/ns/pid", &space);
-    struct control_daemon reply = {space.st_ino, getpid(), -fs_sync(fs_of(req))};
-    if (fs_has_lost_data(fs_of(req)))
-        reply.sync_error = EIO;
-    fuse_reply_ioctl(req, 0, &reply, sizeof(reply));
-}
-
-static void handle_ioctl(fuse_req_t req, fuse_ino_t node UNUSED, unsigned command,
-                         void *argument UNUSED, struct fuse_file_info *info UNUSED,
-                         unsigned flags UNUSED, const void *input UNUSED, size_t input_bytes UNUSED,
-                         size_t output_bytes UNUSED)
-{
-    uid_t uid = fuse_req_ctx(req)->uid;
-    if (command != CONTROL_SYNC && command != CONTROL_STATS_TEXT && command != CONTROL_STATS_JSON)
-        fuse_reply_err(req, ENOTTY);
-    else if (uid != 0 && uid != getuid())
-        fuse_reply_err(req, EPERM);
-    else if (command == CONTROL_SYNC)
-        reply_synced(req);
-    else
-        reply_stats(req, command == CONTROL_STATS_JSON);
-}
-
 void add_volume_handlers(struct fuse_lowlevel_ops *handlers)
 {
     handlers->init = handle_init;
     handlers->statfs = handle_statfs;
-    handlers->ioctl = handle_ioctl;
 }

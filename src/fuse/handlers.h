@@ -6,6 +6,7 @@
 void add_name_handlers(struct fuse_lowlevel_ops *handlers);
 void add_attribute_handlers(struct fuse_lowlevel_ops *handlers);
 void add_file_handlers(struct fuse_lowlevel_ops *handlers);
+void add_ioctl_handlers(struct fuse_lowlevel_ops *handlers);
 void add_volume_handlers(struct fuse_lowlevel_ops *handlers);
 
 static inline struct server *server_of(fuse_req_t req)
@@ -28,5 +29,7 @@ struct caller caller_of(fuse_req_t req);
 struct fuse_entry_param entry_parameters(fuse_req_t req, const struct fs_entry *entry);
 /* `entry` is used only if `err` is 0. */
 void reply_entry(fuse_req_t req, int err, const struct fs_entry *entry);
-/* Before a reply that carries no attributes, when the request may have cleared set-id bits. */
+/* For a request that changes attributes, but whose reply carries none. */
+void refresh_attributes(fuse_req_t req, fuse_ino_t node);
+/* The same, only if set-id bits were cleared. */
 void refresh_mode(fuse_req_t req, fuse_ino_t node);

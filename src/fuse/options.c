@@ -27,6 +27,10 @@ static const char *const BACKEND_WORDS[] = {[BACKEND_AUTO] = "auto",
                                             [BACKEND_URING] = "uring",
                                             [BACKEND_SYNC] = "sync",
                                             NULL};
+static const char *const ERROR_WORDS[] = {[ERRORS_REMOUNT_RO] = "remount-ro",
+                                          [ERRORS_CONTINUE] = "continue",
+                                          [ERRORS_PANIC] = "panic",
+                                          NULL};
 static const char *const SWITCH_WORDS[] = {"off", "on", NULL};
 
 static const char USAGE[] =
@@ -46,6 +50,7 @@ static const char USAGE[] =
     "  workers=N            one for each CPU, up to 16\n"
     "  writeback_cache      let the kernel gather small writes\n"
     "  relatime, noatime, strictatime, nodiratime\n"
+    "  errors=remount-ro|continue|panic\n"
     "  transport=auto|dev|uring\n"
     "  backend=auto|nvme|uring|sync\n"
     "  commit_mode=auto|overlap|serial\n"
@@ -141,6 +146,7 @@ static void parse_tuning(struct word *word, struct options *options)
     options->device.backend = choice(word, "backend", BACKEND_WORDS, options->device.backend);
     options->sched.poll = choice(word, "poll", POLL_WORDS, options->sched.poll);
     fs->commit_mode = choice(word, "commit_mode", COMMIT_MODE_WORDS, fs->commit_mode);
+    fs->errors = choice(word, "errors", ERROR_WORDS, fs->errors);
     fs->preload = choice(word, "preload", SWITCH_WORDS, fs->preload);
     cache->use_pool = choice(word, "pool", SWITCH_WORDS, cache->use_pool);
     cache->use_fixed_buffers = choice(word, "fixedbufs", SWITCH_WORDS, cache->use_fixed_buffers);

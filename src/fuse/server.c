@@ -39,6 +39,7 @@ int server_create(struct server *server, struct options *options)
     add_name_handlers(&handlers);
     add_attribute_handlers(&handlers);
     add_file_handlers(&handlers);
+    add_ioctl_handlers(&handlers);
     add_volume_handlers(&handlers);
     server->session = fuse_session_new(&options->fuse, &handlers, sizeof(handlers), server);
     if (!server->session)

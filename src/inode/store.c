@@ -113,9 +113,11 @@ int inode_load(struct inode *inode, enum inode_access access)
     derive_from_record(inode);
     if (inode->has_map && !(inode->record.flags & EXT4_EXTENTS_FL)) {
         if (log_allowed())
-            log_line("%s: inode %" PRIu32 " has indirect blocks, which aiosfs cannot use; convert "
-                     "the volume with e2fsck -f -E bmap2extent",
-                     inode->volume->device->path, inode->ino);
+            log_line("%s: inode %" PRIu32 " has indirect blocks, which aiosfs cannot use; %s",
+                     inode->volume->device->path, inode->ino,
+                     inode->ino == EXT2_JOURNAL_INO
+                         ? "renew the journal with tune2fs -O ^has_journal, then tune2fs -j"
+                         : "convert it with e2fsck -f -E bmap2extent");
         return -EOPNOTSUPP;
     }
     problem = verify_loaded(inode, access);

@@ -27,8 +27,10 @@ static void release(struct journal *journal, struct frozen_set *set, struct froz
 
 static void release_all(struct journal *journal, struct frozen_set *set)
 {
-    while (set->count > 0)
-        release(journal, set, RB_ROOT(&set->tree));
+    struct frozen *frozen;
+    struct frozen *next;
+    RB_FOREACH_SAFE (frozen, frozen_tree, &set->tree, next)
+        release(journal, set, frozen);
 }
 
 static void drop_pending(struct journal *journal, uint64_t pblk)
@@ -74,7 +76,7 @@ static int write_home(struct journal *journal, uint32_t new_tail, tid_t new_tail
     return err ? err : log_write_tail(journal, new_tail, new_tail_tid);
 }
 
-int checkpoint_run(struct journal *journal)
+int journal_checkpoint(struct journal *journal)
 {
     pthread_mutex_lock(&journal->mutex);
     while (journal->is_checkpointing)
@@ -111,7 +113,7 @@ void checkpointer_main(void *argument)
 {
     struct journal *journal = argument;
     while (chore_wait(&journal->checkpointer, NO_DEADLINE))
-        checkpoint_run(journal);
+        journal_checkpoint(journal);
 }
 
 void checkpoint_discard(struct journal *journal)

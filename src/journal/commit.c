@@ -69,7 +69,7 @@ static int make_log_space(struct commit *commit)
                            journal->committed.count > 2 * journal->max_transaction_blocks;
     commit->position = journal->head;
     pthread_mutex_unlock(&journal->mutex);
-    return must_checkpoint ? checkpoint_run(journal) : 0;
+    return must_checkpoint ? journal_checkpoint(journal) : 0;
 }
 
 static uint8_t *new_control_block(struct commit *commit)

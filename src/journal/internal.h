@@ -81,6 +81,5 @@ void checkpoint_adopt(struct journal *journal, struct frozen *frozen);
 /* Cancels the block's pending checkpoint, and waits out one in flight. */
 void checkpoint_cancel(struct journal *journal, uint64_t pblk);
 bool checkpoint_is_due(const struct journal *journal);
-int checkpoint_run(struct journal *journal);
 void checkpointer_main(void *argument);
 void checkpoint_discard(struct journal *journal);

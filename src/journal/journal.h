@@ -106,6 +106,8 @@ void journal_data_done(struct journal *journal, struct transaction *transaction)
 /* Returns once that transaction is durable: leads its commit, or joins one. */
 int journal_commit(struct journal *journal, tid_t tid);
 int journal_commit_all(struct journal *journal);
+/* Writes home all that is committed. */
+int journal_checkpoint(struct journal *journal);
 
 void journal_abort(struct journal *journal, const char *why);
 bool journal_is_aborted(const struct journal *journal);

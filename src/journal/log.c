@@ -128,7 +128,7 @@ int journal_deactivate(struct journal *journal)
     chore_stop(&journal->checkpointer);
     int err = journal_commit_all(journal);
     if (!err)
-        err = checkpoint_run(journal);
+        err = journal_checkpoint(journal);
     if (!err)
         err = log_write_tail(journal, 0, journal->committed_tid + 1);
     return err;

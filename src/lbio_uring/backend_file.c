@@ -8,16 +8,26 @@ static int write_flags(const struct lbio *request)
     return request->op == IO_WRITE_FUA ? RWF_DSYNC : 0;
 }
 
-/*
- * A short transfer is repeated whole, which is harmless: if a full disk cut it short, the repeat
- * fails in the same way.
- */
+static void skip_written(struct lbio *request, size_t bytes)
+{
+    request->offset += bytes;
+    request->bytes -= bytes;
+    struct iovec *vector = request->vectors;
+    for (; bytes >= vector->iov_len; vector++, request->vector_count--)
+        bytes -= vector->iov_len;
+    *vector = (struct iovec){(uint8_t *)vector->iov_base + bytes, vector->iov_len - bytes};
+    memmove(request->vectors, vector, request->vector_count * sizeof(*vector));
+}
+
 static void finish(struct lbio *request, ssize_t result)
 {
     if (result == (ssize_t)request->bytes) {
         lbio_complete(request, 0);
         return;
     }
+    /* Writing the rest tells why it stopped. A short read is simply repeated. */
+    if (result > 0 && request->op != IO_READ)
+        skip_written(request, result);
     bool may_pass = result >= 0 || result == -EINTR || result == -EAGAIN;
     if (!may_pass || !lbio_retry(request))
         lbio_complete(request, result < 0 ? (int)result : -EIO);

@@ -36,6 +36,11 @@ struct fiber {
     uint64_t deadline_ns;
     atomic_bool is_queued;
     uint8_t locks_held[RANK_COUNT];
+    /* Under the mutex of the wait queue that it is in. */
+    struct fiber *next_waiter;
+    bool wants_exclusive;
+    bool is_woken;
+
     TAILQ_ENTRY(fiber) run_link;
     TAILQ_ENTRY(fiber) timer_link;
     SLIST_ENTRY(fiber) idle_link;

@@ -4,58 +4,53 @@ enum {
     STRIPES = 61
 };
 
-struct waiter {
-    struct fiber *fiber;
-    struct waiter *next;
-    bool wants_exclusive;
-    bool is_woken;
-};
-
-static void enqueue(struct waitq *queue, struct waiter *waiter)
+static void enqueue(struct waitq *queue, struct fiber *waiter)
 {
     if (queue->last)
-        queue->last->next = waiter;
+        queue->last->next_waiter = waiter;
     else
         queue->first = waiter;
     queue->last = waiter;
 }
 
-static void dequeue(struct waitq *queue, struct waiter *waiter)
+static void dequeue(struct waitq *queue, struct fiber *waiter)
 {
-    struct waiter *previous = NULL;
-    struct waiter **link = &queue->first;
+    struct fiber *previous = NULL;
+    struct fiber **link = &queue->first;
     while (*link != waiter) {
         previous = *link;
-        link = &previous->next;
+        link = &previous->next_waiter;
     }
-    *link = waiter->next;
+    *link = waiter->next_waiter;
     if (queue->last == waiter)
         queue->last = previous;
 }
 
 static void wake_first(struct waitq *queue)
 {
-    struct waiter *waiter = queue->first;
+    struct fiber *waiter = queue->first;
     dequeue(queue, waiter);
     waiter->is_woken = true;
-    fiber_wake(waiter->fiber);
+    fiber_wake(waiter);
 }
 
 static void wait_in_line(struct waitq *queue, pthread_mutex_t *mutex, bool wants_exclusive,
                          const char *reason, uint64_t deadline_ns)
 {
-    struct waiter waiter = {.fiber = fiber_self(), .wants_exclusive = wants_exclusive};
-    enqueue(queue, &waiter);
-    while (!waiter.is_woken) {
+    struct fiber *waiter = fiber_self();
+    waiter->next_waiter = NULL;
+    waiter->wants_exclusive = wants_exclusive;
+    waiter->is_woken = false;
+    enqueue(queue, waiter);
+    while (!waiter->is_woken) {
         if (deadline_ns != NO_DEADLINE && monotonic_ns() >= deadline_ns) {
-            dequeue(queue, &waiter);
+            dequeue(queue, waiter);
             break;
         }
         pthread_mutex_unlock(mutex);
         fiber_park_until(reason, deadline_ns);
         pthread_mutex_lock(mutex);
     }
-    ASSERT(queue->first != &waiter && queue->last != &waiter);
 }
 
 void waitq_wait(struct waitq *queue, pthread_mutex_t *mutex, const char *reason)

@@ -12,8 +12,8 @@
 
 /* A condition variable. Its mutex must be held for every call. */
 struct waitq {
-    struct waiter *first;
-    struct waiter *last;
+    struct fiber *first;
+    struct fiber *last;
 };
 
 void waitq_wait(struct waitq *queue, pthread_mutex_t *mutex, const char *reason);

@@ -46,7 +46,7 @@ uint32_t __wrap_random_u32(void)
 
 uint64_t __wrap_monotonic_ns(void)
 {
-    return virtual_ns += 100 * NS_PER_US;
+    return atomic_fetch_add(&virtual_ns, 100 * NS_PER_US);
 }
 
 void __wrap_fiber_sleep(uint64_t duration_ns)

@@ -133,6 +133,52 @@ def test_an_impossible_inode_with_a_good_checksum(lab, image, fault):
     assert_contained(lab, image, lambda root: (root / "plain").read_bytes())
 
 
+def meet_a_bad_inode(lab, image, options):
+    image.flip(inode_offset(image, "plain") + 0x10)
+    mount = lab.mount(image, options)
+    (mount.root / "accepted").write_bytes(b"accepted")
+    with fails_with(*DAMAGE, errno.ECONNABORTED):
+        (mount.root / "plain").stat()
+    return mount
+
+
+def test_errors_continue_goes_on_writing(lab, image):
+    mount = meet_a_bad_inode(lab, image, "errors=continue")
+    (mount.root / "after").write_bytes(b"after")
+    stop(mount)
+    assert "error" in image.header()["Filesystem state"]
+    with lab.kernel(image, "ro") as root:
+        assert_holds(root / "after", b"after")
+
+
+@pytest.mark.parametrize("policy", ["remount-ro", "panic"])
+def test_what_was_accepted_before_the_damage_is_kept(lab, image, policy):
+    mount = meet_a_bad_inode(lab, image, f"errors={policy}")
+    if policy == "panic":
+        assert mount.wait() == 1
+        mount.detach()
+    else:
+        stop(mount)
+    with lab.kernel(image) as root:
+        assert_holds(root / "accepted", b"accepted")
+    assert "error" in image.header()["Filesystem state"]
+
+
+def test_indirect_blocks_are_refused_with_a_remedy_that_works(lab):
+    image = lab.image(features="^extent,^64bit")
+    with lab.kernel(image) as root:
+        (root / "old").write_bytes(b"old")
+    run("tune2fs", "-O", "extent", image)
+    assert "tune2fs -j" in lab.refusal(image)
+    run("tune2fs", "-O", "^has_journal", image)
+    run("tune2fs", "-j", image)
+    assert "bmap2extent" in lab.refusal(image)
+    assert run("e2fsck", "-fy", "-E", "bmap2extent", image, check=False).returncode in (0, 1)
+    mount = lab.mount(image)
+    assert_holds(mount.root / "old", b"old")
+    lab.verify(mount)
+
+
 def test_a_read_only_mount_does_not_record_the_damage(lab, image):
     image.flip(inode_offset(image, "plain") + 0x10)
     before = image.digest()

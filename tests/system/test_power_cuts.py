@@ -1,6 +1,7 @@
 """Runs the power-cut rig in tests/power_cut, which needs root for its kernel mounts."""
 
 import pytest
+
 from harness import host
 
 BAD_STATE = 1

@@ -13,10 +13,10 @@ ORPHAN_KINDS = pytest.mark.parametrize("features", ["^orphan_file", "orphan_file
 JOURNAL_MAGIC = bytes.fromhex("c03b3998")
 
 
-def left_dirty_by_kernel(lab, block_size, features):
+def left_dirty_by_kernel(lab, block_size, features, options="rw"):
     """Copy an image while the kernel has it mounted, with revoked blocks in reuse as data."""
     image = lab.image(block=block_size, features=features)
-    with lab.kernel(image, "commit=600") as root:
+    with lab.kernel(image, f"commit=600,{options}") as root:
         samples.create_all(root / "doomed", samples.long_names(200))
         samples.write_islands(root / "doomed/islands", block_size, range(300))
         run("rm", "-r", root / "doomed")
@@ -34,11 +34,19 @@ def left_dirty_by_kernel(lab, block_size, features):
 
 
 @pytest.mark.parametrize(
-    ("block_size", "features"),
-    [(4096, "^orphan_file"), (2048, "metadata_csum_seed"), (1024, "orphan_file")],
+    ("block_size", "features", "options"),
+    [
+        (4096, "^orphan_file", "rw"),
+        (2048, "metadata_csum_seed", "rw"),
+        (1024, "orphan_file", "rw"),
+        (4096, "^orphan_file", "data=journal"),
+        # The journal then has one checksum over each whole transaction.
+        (4096, "^metadata_csum", "journal_checksum"),
+        (1024, "^metadata_csum,^64bit", "data=writeback,journal_async_commit"),
+    ],
 )
-def test_the_kernels_journal_is_replayed(lab, block_size, features):
-    image, expected = left_dirty_by_kernel(lab, block_size, features)
+def test_the_kernels_journal_is_replayed(lab, block_size, features, options):
+    image, expected = left_dirty_by_kernel(lab, block_size, features, options)
     mount = lab.mount(image)
     assert mount.counters()["replayed_transactions"] >= 2
     tree.assert_same(expected, tree.snapshot(mount.root), "after replay")

@@ -1,0 +1,54 @@
+/* The inode flags that lsattr shows and chattr changes. */
+#include "fs/internal.h"
+
+#define PROTECTING_FLAGS (EXT2_IMMUTABLE_FL | EXT2_APPEND_FL)
+#define DIRECTORY_FLAGS (EXT2_DIRSYNC_FL | EXT2_TOPDIR_FL)
+/* Those from TOPDIR on are only stored, for backup tools and for the kernel. */
+#define SETTABLE_FLAGS                                                                             \
+    (PROTECTING_FLAGS | EXT2_SYNC_FL | EXT2_NOATIME_FL | EXT2_DIRSYNC_FL | EXT2_TOPDIR_FL |        \
+     EXT2_NODUMP_FL | EXT2_SECRM_FL | EXT2_UNRM_FL | EXT2_COMPR_FL | EXT2_NOTAIL_FL)
+/* As in ext4, a request to change these is ignored, since chattr = drops them. */
+#define IGNORED_FLAGS (EXT2_INDEX_FL | EXT4_EXTENTS_FL)
+
+bool has_flags(const struct inode *inode, uint32_t flags)
+{
+    return inode->record.flags & flags;
+}
+
+uint32_t fs_get_flags(struct inode *inode)
+{
+    inode_lock_shared(inode);
+    uint32_t flags = inode->record.flags & EXT2_FL_USER_VISIBLE;
+    inode_unlock(inode);
+    return flags;
+}
+
+static int check_change(const struct caller *caller, const struct inode *inode, uint32_t flags)
+{
+    uint32_t changed = (flags ^ (inode->record.flags & EXT2_FL_USER_VISIBLE)) & ~IGNORED_FLAGS;
+    if (caller->uid != 0 && (caller->uid != inode->record.uid || (changed & PROTECTING_FLAGS)))
+        return -EPERM;
+    if ((changed & ~SETTABLE_FLAGS) || ((flags & DIRECTORY_FLAGS) && !S_ISDIR(inode->type)))
+        return -EOPNOTSUPP;
+    bool stays_immutable = has_flags(inode, flags & EXT2_IMMUTABLE_FL);
+    return changed && stays_immutable ? -EPERM : 0;
+}
+
+int fs_set_flags(struct fs *fs, const struct caller *caller, struct inode *inode, uint32_t flags)
+{
+    if (fs_is_read_only(fs))
+        return -EROFS;
+    struct handle handle;
+    inode_lock(inode);
+    int err = check_change(caller, inode, flags);
+    if (!err)
+        err = journal_start(fs->journal, INODE_STORE_CREDITS, &handle);
+    if (!err) {
+        inode->record.flags = (inode->record.flags & ~SETTABLE_FLAGS) | (flags & SETTABLE_FLAGS);
+        inode->record.ctime = inode_now(inode);
+        err = inode_store_and_stop(&handle, inode, 0);
+    }
+    inode_unlock(inode);
+    fs_note_change(fs);
+    return err;
+}

@@ -1,0 +1,105 @@
+/* ioctls: those of aiosctl, lsattr and chattr. */
+#include "fuse/control.h"
+#include "fuse/handlers.h"
+
+#include <linux/fs.h>
+#include <unistd.h>
+
+static void reply_stats(fuse_req_t req, bool as_json)
+{
+    struct control_text reply;
+    stats_format(server_of(req), as_json, reply.text, sizeof(reply.text));
+    fuse_reply_ioctl(req, 0, reply.text, strlen(reply.text) + 1);
+}
+
+static void reply_synced(fuse_req_t req)
+{
+    struct stat space = {0};
+    stat("/proc/self/ns/pid", &space);
+    struct control_daemon reply = {space.st_ino, getpid(), -fs_sync(fs_of(req))};
+    if (fs_has_lost_data(fs_of(req)))
+        reply.sync_error = EIO;
+    fuse_reply_ioctl(req, 0, &reply, sizeof(reply));
+}
+
+static void handle_control(fuse_req_t req, unsigned command)
+{
+    uid_t uid = fuse_req_ctx(req)->uid;
+    if (uid != 0 && uid != getuid())
+        fuse_reply_err(req, EPERM);
+    else if (command == CONTROL_SYNC)
+        reply_synced(req);
+    else
+        reply_stats(req, command == CONTROL_STATS_JSON);
+}
+
+/* The same flags under the numbers of FS_IOC_FSGETXATTR. */
+static const struct {
+    uint32_t flag;
+    uint32_t extended;
+} EXTENDED_FLAGS[] = {
+    {FS_IMMUTABLE_FL, FS_XFLAG_IMMUTABLE}, {FS_APPEND_FL, FS_XFLAG_APPEND},
+    {FS_SYNC_FL, FS_XFLAG_SYNC},           {FS_NOATIME_FL, FS_XFLAG_NOATIME},
+    {FS_NODUMP_FL, FS_XFLAG_NODUMP},
+};
+
+static void reply_extended(fuse_req_t req, uint32_t flags)
+{
+    struct fsxattr reply = {0};
+    for (size_t i = 0; i < ARRAY_LEN(EXTENDED_FLAGS); i++)
+        reply.fsx_xflags |= flags & EXTENDED_FLAGS[i].flag ? EXTENDED_FLAGS[i].extended : 0;
+    fuse_reply_ioctl(req, 0, &reply, sizeof(reply));
+}
+
+static void set_flags(fuse_req_t req, fuse_ino_t node, uint32_t flags)
+{
+    struct caller caller = caller_of(req);
+    int err = fs_set_flags(fs_of(req), &caller, inode_of(req, node), flags);
+    refresh_attributes(req, node);
+    if (err)
+        fuse_reply_err(req, -err);
+    else
+        fuse_reply_ioctl(req, 0, NULL, 0);
+}
+
+static void set_extended(fuse_req_t req, fuse_ino_t node, const struct fsxattr *wanted)
+{
+    uint32_t flags = fs_get_flags(inode_of(req, node));
+    uint32_t unknown = wanted->fsx_xflags;
+    for (size_t i = 0; i < ARRAY_LEN(EXTENDED_FLAGS); i++) {
+        flags &= ~EXTENDED_FLAGS[i].flag;
+        flags |= unknown & EXTENDED_FLAGS[i].extended ? EXTENDED_FLAGS[i].flag : 0;
+        unknown &= ~EXTENDED_FLAGS[i].extended;
+    }
+    if (unknown || wanted->fsx_projid != 0)
+        fuse_reply_err(req, EOPNOTSUPP);
+    else
+        set_flags(req, node, flags);
+}
+
+/* Several are declared with a long and used with an int, so all of those get four bytes. */
+static void handle_ioctl(fuse_req_t req, fuse_ino_t node, unsigned command, void *argument UNUSED,
+                         struct fuse_file_info *info UNUSED, unsigned flags UNUSED,
+                         const void *input, size_t input_bytes, size_t output_bytes UNUSED)
+{
+    struct inode *inode = inode_of(req, node);
+    if (command == CONTROL_SYNC || command == CONTROL_STATS_TEXT || command == CONTROL_STATS_JSON)
+        handle_control(req, command);
+    else if (command == FS_IOC_GETFLAGS)
+        fuse_reply_ioctl(req, 0, &(uint32_t){fs_get_flags(inode)}, sizeof(uint32_t));
+    else if (command == FS_IOC_GETVERSION)
+        fuse_reply_ioctl(req, 0, &inode->record.generation, sizeof(uint32_t));
+    else if (command == FS_IOC_FSGETXATTR)
+        reply_extended(req, fs_get_flags(inode));
+    else if (command == FS_IOC_SETFLAGS && input_bytes >= sizeof(uint32_t))
+        set_flags(req, node, *(const uint32_t *)input);
+    else if (command == FS_IOC_FSSETXATTR && input_bytes >= sizeof(struct fsxattr))
+        set_extended(req, node, input);
+    else
+        fuse_reply_err(req, ENOTTY);
+}
+
+void add_ioctl_handlers(struct fuse_lowlevel_ops *handlers)
+{
+    handlers->ioctl = handle_ioctl;
+}
