@@ -14,6 +14,7 @@
     X(device_read_bytes)                                                                           \
     X(device_written_bytes)                                                                        \
     X(device_errors)                                                                               \
+    X(device_retries)                                                                              \
     X(preload_files)                                                                               \
     X(preload_extents)                                                                             \
     X(map_hits)                                                                                    \

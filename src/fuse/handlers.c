@@ -72,17 +72,19 @@ void refresh_mode(fuse_req_t req, fuse_ino_t node)
 static void handle_init(void *context, struct fuse_conn_info *connection)
 {
     const struct options *options = ((struct server *)context)->options;
-    unsigned wanted = FUSE_CAP_ASYNC_READ | FUSE_CAP_ASYNC_DIO | FUSE_CAP_ATOMIC_O_TRUNC |
-                      FUSE_CAP_DONT_MASK | FUSE_CAP_POSIX_ACL | FUSE_CAP_IOCTL_DIR |
-                      FUSE_CAP_READDIRPLUS | FUSE_CAP_READDIRPLUS_AUTO | FUSE_CAP_CACHE_SYMLINKS;
+    unsigned wanted = FUSE_CAP_ASYNC_READ | FUSE_CAP_ASYNC_DIO | FUSE_CAP_DONT_MASK |
+                      FUSE_CAP_POSIX_ACL | FUSE_CAP_IOCTL_DIR | FUSE_CAP_READDIRPLUS |
+                      FUSE_CAP_READDIRPLUS_AUTO | FUSE_CAP_CACHE_SYMLINKS;
     if (options->fs.client_owns_times)
         wanted |= FUSE_CAP_WRITEBACK_CACHE;
     connection->want = wanted & connection->capable;
     connection->max_background = MAX_BACKGROUND_REQUESTS;
     connection->max_read = options->max_read;
     fuse_apply_conn_info_opts(options->connection, connection);
-    /* Splicing would go around our transports. */
-    connection->want &= ~(FUSE_CAP_SPLICE_READ | FUSE_CAP_SPLICE_WRITE | FUSE_CAP_SPLICE_MOVE);
+    /* Splicing would go around our transports. An atomic O_TRUNC comes before the kernel's checks.
+     */
+    connection->want &= ~(FUSE_CAP_ATOMIC_O_TRUNC | FUSE_CAP_SPLICE_READ | FUSE_CAP_SPLICE_WRITE |
+                          FUSE_CAP_SPLICE_MOVE);
     connection->max_write = min_u64(connection->max_write, MAX_WRITE_BYTES);
 }
 

@@ -225,6 +225,7 @@ bool lbio_retry(struct lbio *request)
 {
     if (request->retries++ >= MAX_RETRIES)
         return false;
+    COUNT(device_retries, 1);
     request->device->backend->start(request);
     return true;
 }

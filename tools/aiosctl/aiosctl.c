@@ -15,6 +15,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#define QUIET_WAIT_MS 10000
+
 static const char USAGE[] =
     "usage: aiosctl stats MOUNTPOINT [--json]   show the set-up, counters and latencies\n"
     "       aiosctl umount MOUNTPOINT           unmount, and wait until the volume is clean\n";
@@ -113,6 +115,15 @@ static int watch_daemon(const struct control_daemon *daemon)
     return fd < 0 ? log_failure(-errno, "cannot watch the daemon: %s", strerror(errno)) : fd;
 }
 
+static void wait_for_exit(int daemon_fd)
+{
+    struct pollfd ended = {daemon_fd, POLLIN, 0};
+    if (TEMP_FAILURE_RETRY(poll(&ended, 1, QUIET_WAIT_MS)) > 0)
+        return;
+    log_line("still waiting for the daemon; a bind mount or another mount namespace may hold it");
+    TEMP_FAILURE_RETRY(poll(&ended, 1, -1));
+}
+
 static int unmount(const char *mountpoint)
 {
     struct control_daemon daemon = {0};
@@ -128,7 +139,7 @@ static int unmount(const char *mountpoint)
         return daemon_fd;
     err = detach(mountpoint);
     if (!err)
-        TEMP_FAILURE_RETRY(poll(&(struct pollfd){daemon_fd, POLLIN, 0}, 1, -1));
+        wait_for_exit(daemon_fd);
     close(daemon_fd);
     if (!err && daemon.sync_error)
         return log_failure(-EIO,
