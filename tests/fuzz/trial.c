@@ -1,0 +1,92 @@
+#include "trial.h"
+
+#include "base/counters.h"
+#include "drive.h"
+#include "exercise.h"
+#include "hooks.h"
+
+#include <semaphore.h>
+
+enum {
+    LOG_START_AT = 28
+};
+
+/* One fiber runs them all: each sched_call() from a plain thread would keep a new stack. */
+struct runner {
+    struct sched *sched;
+    sem_t has_trial;
+    sem_t has_outcome;
+    const struct trial *trial;
+    struct outcome outcome;
+};
+
+static void mark_log_dirty(const struct base *base)
+{
+    struct ext2_super_block *super = (void *)drive_edit(SUPERBLOCK_AT, SUPERBLOCK_BYTES);
+    super->s_feature_incompat |= EXT3_FEATURE_INCOMPAT_RECOVER;
+    patch_apply(base, &(struct patch){.region = base_find_region(base, "log-super"),
+                                      .offset = LOG_START_AT,
+                                      .width = 4,
+                                      .value = base->log_start});
+}
+
+static struct outcome mount_and_use(const struct trial *trial)
+{
+    struct outcome outcome = {0};
+    unsigned options = trial->options;
+    struct device *device = drive_open(worker_self()->sched, options & READ_ONLY);
+    struct fs_config config = fs_default_config();
+    config.cache.bytes = CACHE_BYTES;
+    config.commit_interval_s = 0;
+    config.preload = !(options & NO_PRELOAD);
+    config.errors = options & CONTINUES_AFTER_ERRORS ? ERRORS_CONTINUE : ERRORS_REMOUNT_RO;
+    struct fs *fs;
+    if (fs_mount(device, &config, &fs) == 0) {
+        outcome.has_mounted = true;
+        exercise(fs, trial, &outcome);
+        outcome.failures += fs_unmount(fs) != 0;
+    }
+    device_close(device);
+    return outcome;
+}
+
+static void runner_main(void *argument)
+{
+    struct runner *runner = argument;
+    for (;;) {
+        TEMP_FAILURE_RETRY(sem_wait(&runner->has_trial));
+        runner->outcome = mount_and_use(runner->trial);
+        sem_post(&runner->has_outcome);
+    }
+}
+
+static struct outcome run_on_fiber(const struct trial *trial)
+{
+    static struct runner runner;
+    if (!runner.sched) {
+        sem_init(&runner.has_trial, 0, 0);
+        sem_init(&runner.has_outcome, 0, 0);
+        struct sched_config config = {.workers = 1, .poll = POLL_OFF};
+        ASSERT(sched_start(&config, &runner.sched) == 0);
+        fiber_spawn(runner.sched->workers, "the trials", runner_main, &runner);
+    }
+    runner.trial = trial;
+    sem_post(&runner.has_trial);
+    TEMP_FAILURE_RETRY(sem_wait(&runner.has_outcome));
+    return runner.outcome;
+}
+
+struct outcome trial_run(const struct trial *trial)
+{
+    hooks_next_trial();
+    drive_load(trial->base);
+    if (trial->options & DIRTY_LOG)
+        mark_log_dirty(trial->base);
+    for (size_t i = 0; i < trial->patch_count; i++)
+        patch_apply(trial->base, &trial->patches[i]);
+
+    struct outcome outcome = run_on_fiber(trial);
+    /* The drive never fails, so this is a request past its end, or a write under `ro`. */
+    ASSERT(counter_total(COUNTER_device_errors) == 0);
+    return outcome;
+}
