@@ -160,4 +160,5 @@ executable(
 if get_option('tests')
   subdir('tests/unit')
   subdir('tests/power_cut')
+  subdir('tests/fuzz')
 endif

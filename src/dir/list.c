@@ -93,6 +93,14 @@ static void offer_gathered(struct listing *listing)
     listing->leaf_count = listing->count = 0;
 }
 
+static bool has_gathered(const struct listing *listing, const struct page *leaf)
+{
+    for (size_t i = 0; i < listing->leaf_count; i++)
+        if (listing->leaves[i] == leaf)
+            return true;
+    return false;
+}
+
 static int list_leaves(struct listing *listing, struct htree_path *path)
 {
     int err = htree_seek(path, (uint32_t)(listing->cookie >> 32) << 1);
@@ -104,6 +112,10 @@ static int list_leaves(struct listing *listing, struct htree_path *path)
         err = htree_read_leaf(path, &leaf);
         if (err)
             break;
+        if (has_gathered(listing, leaf)) {
+            page_put(listing->dir->volume->cache, leaf);
+            return inode_damaged(listing->dir, "its index names a block twice");
+        }
         gather(listing, leaf, path->hash_version);
         uint32_t key;
         bool has_next = htree_next_key(path, &key);

@@ -24,6 +24,7 @@ void inode_table_destroy(struct inode_table *table)
     DEBUG_ASSERT(table->count == 0);
     free(table->buckets);
     table->buckets = NULL;
+    table->bucket_count = 0;
 }
 
 static struct inode_bucket *bucket_of(struct inode_table *table, uint32_t ino)
