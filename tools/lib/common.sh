@@ -46,7 +46,7 @@ need_packages() {
 	say "installing ${missing[*]}"
 	apt_update
 	as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
-		-o DPkg::Lock::Timeout=300 "${missing[@]}" >/dev/null
+		--no-remove -o DPkg::Lock::Timeout=300 "${missing[@]}" >/dev/null
 }
 
 # The lists of packages, by purpose.
@@ -57,7 +57,10 @@ packages_for() {
 		build) echo meson ninja-build gcc libc6-dev pkg-config libfuse3-dev fuse3 liburing-dev \
 			libnvme-dev libext2fs-dev libisal-dev libbsd-dev e2fsprogs ;;
 		workload) echo git sqlite3 fio attr acl ;;
-		guest) echo qemu-system-x86 busybox-static cpio kmod xz-utils ;;
+		guest) echo qemu-system-x86 busybox-static cpio kmod xz-utils dmsetup ;;
+		suites) echo libacl1-dev ca-certificates ;;
+		# Debian 12's cargo is too old; its current one has another name.
+		rust) grep -qs '^12\.' /etc/debian_version && echo cargo-web || echo cargo ;;
 		bench) echo fio python3 ;;
 		test) echo libcmocka-dev python3-venv ;;
 		lint) echo clang-format clang-tidy shellcheck ;;
@@ -88,4 +91,9 @@ build() {
 		grep -v '^\[[0-9]*/[0-9]*\] ' <<<"$output" >&2
 		return 1
 	}
+}
+
+build_release() {
+	install_for build
+	build release -Dbuildtype=release -Dtests=false
 }

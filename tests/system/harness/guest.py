@@ -16,7 +16,11 @@ class Guest:
         self.folder.chmod(0o1777)
 
     def run(self, image, script, **machine):
-        flags = [word for key, value in machine.items() for word in (f"--{key}", value)]
+        """A list among the options of `machine` gives that option once for each item."""
+        flags = []
+        for key, values in machine.items():
+            for value in values if isinstance(values, list) else [values]:
+                flags += [f"--{key}", value]
         environment = {"BUILD": BUILD, "PROJECT": PROJECT, **sanitizer_environment(self.folder)}
         result = run(
             *(NVME_VM, "--timeout", TIMEOUT_S, *(str(flag).replace("_", "-") for flag in flags)),

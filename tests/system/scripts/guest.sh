@@ -25,6 +25,13 @@ unmount_volume() {
 	wait "$daemon"
 }
 
+# Both aiosctl, whose message is saved in the file unmount, and the daemon must report a failure.
+unmount_after_failure() {
+	"$BUILD/aiosctl" stats "$mnt" --json >stats.json
+	refused unmount "$BUILD/aiosctl" umount "$mnt"
+	refused /dev/null wait "$daemon"
+}
+
 kill_daemon() {
 	kill -KILL "$daemon"
 	wait "$daemon" || true
@@ -61,4 +68,30 @@ become_nobody() {
 	BUILD=/run/bin
 	chown nobody "$mnt"
 	as=(setpriv --reuid=nobody --regid=nogroup --clear-groups)
+}
+
+# export_over_loop TABLE: makes a device-mapper device, `under`, into the namespace /dev/ng1n1.
+export_over_loop() {
+	local target=/sys/kernel/config/nvmet
+	dmsetup create --noudevsync under --table "$1"
+	dmsetup mknodes
+	mount -t configfs config /sys/kernel/config
+	mkdir -p $target/subsystems/test/namespaces/1 $target/ports/1
+	echo 1 >$target/subsystems/test/attr_allow_any_host
+	echo -n /dev/mapper/under >$target/subsystems/test/namespaces/1/device_path
+	echo 1 >$target/subsystems/test/namespaces/1/enable
+	echo loop >$target/ports/1/addr_trtype
+	ln -s $target/subsystems/test $target/ports/1/subsystems/test
+	echo transport=loop,nqn=test >/dev/nvme-fabrics
+	until [[ -e /dev/ng1n1 && -e /dev/nvme1n1 ]]; do sleep 0.1; done
+}
+
+# replace_table TABLE
+replace_table() {
+	dmsetup load under --table "$1"
+	dmsetup resume --noudevsync --nolockfs under
+}
+
+drive_sectors() {
+	cat /sys/block/nvme0n1/size
 }

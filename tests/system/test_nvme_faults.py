@@ -1,0 +1,151 @@
+"""Passthrough on a drive that fails, and on one that records what it was told to make durable."""
+
+import itertools
+import struct
+from typing import NamedTuple
+
+from harness.calls import assert_holds, noise
+from harness.host import KIB, MIB, run
+
+BLOCK = 4096
+SECTOR = 512
+TRIES = 5
+
+
+def image_with_files(lab, *names):
+    image = lab.image(16 * MIB, block=BLOCK)
+    with lab.kernel(image) as root:
+        for name in names:
+            (root / name).write_bytes(name.encode().ljust(BLOCK))
+    return image
+
+
+def first_sector(image, name):
+    return image.extents(name)[0].pblk * BLOCK // SECTOR
+
+
+def test_bad_sectors_give_eio_after_bounded_retries_and_spare_the_rest(lab, guest):
+    image = image_with_files(lab, "unreadable", "unwritable")
+    script = """
+        mount_volume /dev/ng0n1 2>log
+        refused read cat $mnt/unreadable
+        refused write dd if=/dev/zero of=$mnt/unwritable bs=4k count=1 conv=notrunc,fsync
+        echo later | dd of=$mnt/later conv=fsync status=none
+        unmount_after_failure
+    """
+    faults = [
+        f"read:{first_sector(image, 'unreadable')}",
+        f"write:{first_sector(image, 'unwritable')}",
+    ]
+    guest.run(image, script, fail=faults)
+    assert "Input/output error" in guest.text("read")
+    assert "Input/output error" in guest.text("write")
+    assert "not everything could be written" in guest.text("unmount")
+    assert "status 0x281" in guest.text("log")
+    assert "status 0x280" in guest.text("log")
+    stats = guest.json("stats.json")
+    assert stats["read_only"] is False
+    assert stats["counters"]["device_retries"] == (TRIES - 1) * stats["counters"]["device_errors"]
+    image.assert_clean()
+    with lab.kernel(image, "ro") as root:
+        assert_holds(root / "later", b"later\n")
+
+
+def test_a_drive_that_stops_writing_aborts_the_journal(lab, guest):
+    image = image_with_files(lab)
+    script = """
+        healthy="0 $(drive_sectors) linear /dev/nvme0n1 0"
+        export_over_loop "$healthy"
+        mount_volume /dev/ng1n1 2>log
+        echo before | dd of=$mnt/before conv=fsync status=none
+        replace_table "0 $(drive_sectors) flakey /dev/nvme0n1 0 0 1000 1 error_writes"
+        mkdir $mnt/folder
+        refused fsync sync $mnt/folder
+        replace_table "$healthy"
+        refused change mkdir $mnt/after
+        unmount_after_failure
+    """
+    guest.run(image, script)
+    assert "Input/output error" in guest.text("fsync")
+    assert "Read-only file system" in guest.text("change")
+    assert "aborted" in guest.text("log")
+    # This status says not to retry.
+    assert guest.json("stats.json")["counters"]["device_retries"] == 0
+    assert "error" in image.header()["Filesystem state"]
+    with lab.kernel(image) as root:
+        assert_holds(root / "before", b"before\n")
+        assert not (root / "folder").exists()
+
+
+class Logged(NamedTuple):
+    offset: int
+    data: bytes
+    flags: int
+
+
+FLUSH, FUA, MARK = 1, 2, 8
+
+
+def read_write_log(path):
+    """dm-log-writes lists a write only once a FLUSH or its own FUA has made it durable."""
+    with path.open("rb") as log:
+        _, _, count, sector = struct.unpack("<3QI", log.read(28))
+        log.seek(sector)
+        for _ in range(count):
+            first, sectors, flags = struct.unpack_from("<3Q", log.read(sector))
+            yield Logged(first * sector, log.read(sectors * sector), flags)
+
+
+def recover(lab, image, replayer):
+    if replayer == "aiosfs":
+        lab.mount(image).unmount()
+    elif replayer == "e2fsck":
+        run("e2fsck", "-p", image)
+    else:
+        with lab.kernel(image):
+            pass
+    run("e2fsck", "-fn", image)
+
+
+def test_flush_and_fua_reach_the_drive(lab, guest):
+    image = image_with_files(lab)
+    state = image.copy("state")
+    payload = noise(40 * KIB + 1)
+    (guest.folder / "payload").write_bytes(payload)
+    script = """
+        truncate -s 32M /run/writes
+        log=$(losetup --find --show /run/writes)
+        export_over_loop "0 $(drive_sectors) log-writes /dev/nvme0n1 $log"
+        mount_volume /dev/ng1n1
+        for number in {1..6}; do
+            cp payload $mnt/unsynced$number
+            rm -f $mnt/unsynced$((number - 2))
+            dd if=payload of=$mnt/synced$number bs=64k conv=fsync status=none
+            dmsetup message under 0 mark synced
+        done
+        unmount_volume
+        echo 1 >/sys/class/nvme/nvme1/delete_controller
+        echo 0 >/sys/kernel/config/nvmet/subsystems/test/namespaces/1/enable
+        dmsetup remove --noudevsync under
+        sync
+        cp --sparse=always /run/writes writes
+    """
+    guest.run(image, script)
+    assert guest.json("stats.json")["backend"] == "nvme"
+    log = list(read_write_log(guest.folder / "writes"))
+    for flag in (FLUSH, FUA, MARK):
+        assert sum(bool(entry.flags & flag) for entry in log) >= 6
+
+    promised = 0
+    replayers = itertools.cycle(["aiosfs", "kernel", "e2fsck"])
+    for entry in log:
+        state.write(entry.offset, entry.data)
+        # The log ends in a mark of its own.
+        promised = min(promised + bool(entry.flags & MARK), 6)
+        if not entry.flags & (FLUSH | FUA | MARK):
+            continue
+        cut = state.copy("cut")
+        recover(lab, cut, next(replayers))
+        with lab.kernel(cut, "ro") as root:
+            for number in range(1, promised + 1):
+                assert_holds(root / f"synced{number}", payload)
