@@ -58,7 +58,8 @@ static int make_log_space(struct commit *commit)
     size_t control_blocks =
         div_round_up(commit->transaction->revoke_count, jbd2_revokes_per_block(&journal->super)) +
         div_round_up(commit->frozen_count, jbd2_tags_per_descriptor(&journal->super)) + 1;
-    commit->control_blocks = must_alloc(control_blocks * sizeof(struct page *));
+    /* One more page, for blank_commit_place(). */
+    commit->control_blocks = must_alloc((control_blocks + 1) * sizeof(struct page *));
     commit->log_blocks = control_blocks + commit->frozen_count;
     if (commit->log_blocks >= log_capacity(journal))
         return -EFBIG;
@@ -125,6 +126,19 @@ static void log_copies(struct commit *commit)
     free(tags);
 }
 
+/*
+ * The commit block is zeros after its first sector, but its checksum covers them all. With those
+ * zeros already on the disk, a power cut leaves it old or new, and never looking damaged.
+ */
+static void blank_commit_place(struct commit *commit)
+{
+    struct journal *journal = commit->journal;
+    uint32_t block_bytes = journal->super.block_bytes;
+    if (journal->config.has_checksums && block_bytes > journal->device->lba_bytes)
+        io_batch_add(&commit->batch, log_offset(journal, commit->position),
+                     memset(new_control_block(commit), 0, block_bytes), block_bytes);
+}
+
 static uint8_t *build_commit_block(struct commit *commit)
 {
     struct journal *journal = commit->journal;
@@ -154,6 +168,7 @@ static int write_to_log(struct commit *commit)
     io_batch_begin(&commit->batch, journal->device, IO_WRITE);
     log_revokes(commit);
     log_copies(commit);
+    blank_commit_place(commit);
     io_batch_submit(&commit->batch);
     const uint8_t *commit_block = build_commit_block(commit);
     page_pool_refill(journal->cache);

@@ -94,6 +94,27 @@ static void test_commit_block_follows_durable_data_and_log(void **state)
     }
 }
 
+/* e2fsck 1.47.0 takes a torn commit block for a damaged log. */
+static void test_commit_block_changes_one_sector(void **state)
+{
+    struct mounted *mounted = *state;
+    struct test_device *drive = mounted->drive;
+    size_t mark = drive->count;
+    struct fs_file *file = file_with_an_append(mounted, "file");
+    uint64_t log_head = test_device_find(drive, mark, is_commit_write)->offset + BLOCK;
+    memset(drive->medium + log_head, 0xee, 16 * BLOCK);
+
+    mark = drive->count;
+    struct syncer syncer;
+    drive->holds = is_commit_write;
+    start_sync(&syncer, mounted, file);
+    const struct command *commit = test_device_find(drive, mark, is_commit_write);
+    int difference = memcmp(drive->medium + commit->offset + 512, commit->data + 512, BLOCK - 512);
+    drive->holds = NULL;
+    assert_ok(task_join(&syncer.task));
+    assert_int_equal(difference, 0);
+}
+
 static void test_later_fsyncs_share_the_next_commit(void **state)
 {
     struct mounted *mounted = *state;
@@ -211,6 +232,7 @@ static int run_all(void *sched UNUSED)
         mounted_test(test_log_is_in_flight_with_the_data),
         mounted_test(test_serial_mode_logs_after_the_data),
         mounted_test(test_commit_block_follows_durable_data_and_log),
+        mounted_test(test_commit_block_changes_one_sector),
         mounted_test(test_later_fsyncs_share_the_next_commit),
         mounted_test(test_overwrite_is_flushed_without_a_commit),
         mounted_test(test_clean_file_sends_nothing),
