@@ -11,19 +11,16 @@ static int check_open(const struct fs *fs, const struct inode *inode, int flags,
         return 0;
     if (fs_is_read_only(fs))
         return -EROFS;
-    bool only_appends = (flags & O_APPEND) && !(flags & O_TRUNC);
+    bool only_appends = flags & O_APPEND;
     return has_flags(inode, EXT2_IMMUTABLE_FL | (only_appends ? 0 : EXT2_APPEND_FL)) ? -EPERM : 0;
 }
 
-int fs_open(struct fs *fs, const struct caller *caller, struct inode *inode, int flags,
-            struct fs_file **file)
+int fs_open(struct fs *fs, struct inode *inode, int flags, struct fs_file **file)
 {
     bool can_write = (flags & O_ACCMODE) != O_RDONLY;
     inode_lock_shared(inode);
     int err = check_open(fs, inode, flags, can_write);
     inode_unlock(inode);
-    if (!err && (flags & O_TRUNC))
-        err = fs_setattr(fs, caller, inode, SET_SIZE, &(struct stat){.st_size = 0});
     if (err)
         return err;
     /* A failure here is left to the read that needs the block; the rest of the file may be fine. */

@@ -136,8 +136,8 @@ int fs_setxattr(struct fs *fs, const struct caller *caller, struct inode *inode,
 
 /* Contents. */
 
-int fs_open(struct fs *fs, const struct caller *caller, struct inode *inode, int flags,
-            struct fs_file **file);
+/* O_TRUNC is left to fs_setattr(). */
+int fs_open(struct fs *fs, struct inode *inode, int flags, struct fs_file **file);
 void fs_close(struct fs *fs, struct fs_file *file);
 /* The file may be closed as soon as `sink` has been called. */
 int fs_read(struct fs *fs, struct fs_file *file, uint64_t offset, size_t bytes, read_sink *sink,

@@ -39,8 +39,10 @@ void use_inode(struct inode *inode)
 
 int child_get(struct inode *dir, uint32_t ino, struct inode **child)
 {
-    if (ino == dir->ino || ino == EXT2_ROOT_INO)
-        return inode_damaged(dir, "a name in it leads to itself or to the root");
+    if (ino == dir->ino || ino == EXT2_ROOT_INO) {
+        inode_damaged(dir, "a name in it leads to itself or to the root");
+        return -EUCLEAN;
+    }
     int err = inode_get(dir->table, ino, INODE_BY_NAME, child);
     if (!err)
         (*child)->users++;

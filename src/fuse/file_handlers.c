@@ -9,11 +9,10 @@ static struct fs_file *file_of(const struct fuse_file_info *info)
     return (struct fs_file *)(uintptr_t)info->fh;
 }
 
-static int open_file(fuse_req_t req, struct inode *inode, int flags, struct fuse_file_info *info)
+static int open_file(fuse_req_t req, struct inode *inode, struct fuse_file_info *info)
 {
-    struct caller caller = caller_of(req);
     struct fs_file *file = NULL;
-    int err = fs_open(fs_of(req), &caller, inode, flags, &file);
+    int err = fs_open(fs_of(req), inode, info->flags, &file);
     info->fh = (uintptr_t)file;
     info->keep_cache = true;
     return err;
@@ -22,8 +21,7 @@ static int open_file(fuse_req_t req, struct inode *inode, int flags, struct fuse
 static void handle_open(fuse_req_t req, fuse_ino_t node, struct fuse_file_info *info)
 {
     struct fs *fs = fs_of(req);
-    int err = open_file(req, inode_of(req, node), info->flags, info);
-    refresh_mode(req, node);
+    int err = open_file(req, inode_of(req, node), info);
     if (err)
         fuse_reply_err(req, -err);
     else if (fuse_reply_open(req, info) != 0)
@@ -42,7 +40,7 @@ static void handle_create(fuse_req_t req, fuse_ino_t parent, const char *name, m
     struct fs_entry entry = {0};
     int err = fs_create(fs, &caller, inode_of(req, parent), &node, &entry);
     if (!err)
-        err = open_file(req, entry.inode, info->flags & ~O_TRUNC, info);
+        err = open_file(req, entry.inode, info);
     if (err) {
         fuse_reply_err(req, -err);
     } else {

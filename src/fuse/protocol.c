@@ -70,9 +70,6 @@ bool protocol_prepare(struct server *server, uint8_t **message, size_t *bytes,
         request->drops_setid =
             ((struct fuse_write_in *)body)->write_flags & FUSE_WRITE_KILL_SUIDGID;
         break;
-    case FUSE_OPEN:
-        request->drops_setid = ((struct fuse_open_in *)body)->open_flags & FUSE_OPEN_KILL_SUIDGID;
-        break;
     case FUSE_SETATTR:
         request->drops_setid = ((struct fuse_setattr_in *)body)->valid & FATTR_KILL_SUIDGID;
         break;

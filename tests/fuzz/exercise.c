@@ -61,7 +61,7 @@ static struct fs_file *open_path(struct user *user, const char *path)
     struct fs_file *file = NULL;
     struct inode *inode = get(user, path);
     if (inode)
-        TRY(user, fs_open(user->fs, &ROOT, inode, O_RDWR, &file));
+        TRY(user, fs_open(user->fs, inode, O_RDWR, &file));
     put(user, inode);
     return file;
 }
@@ -109,7 +109,7 @@ static void touch_pieces(void *context UNUSED, const struct iovec *pieces, size_
 static void read_file(struct user *user, const struct fs_entry *entry)
 {
     struct fs_file *file;
-    if (!TRY(user, fs_open(user->fs, &ROOT, entry->inode, O_RDONLY, &file)))
+    if (!TRY(user, fs_open(user->fs, entry->inode, O_RDONLY, &file)))
         return;
     uint64_t size = entry->attributes.st_size;
     const uint64_t offsets[] = {0, size / 2, size - min_u64(size, 5000)};

@@ -93,7 +93,7 @@ static int create_file(struct actor *actor, struct slot *slot)
     slot->inode = entry.inode;
     slot->size = 0;
     record(actor, slot, event);
-    return fs_open(workload->fs, &ROOT, slot->inode, O_RDWR, &slot->file);
+    return fs_open(workload->fs, slot->inode, O_RDWR, &slot->file);
 }
 
 static int write_at(struct actor *actor, struct slot *slot, uint64_t offset, uint64_t bytes)
@@ -302,7 +302,7 @@ static int prepare_tree(struct workload *workload, uint64_t room_bytes)
     int err =
         fs_create(fs, &ROOT, fs_root(fs), &(struct new_node){"ballast", S_IFREG, 0, NULL}, &entry);
     if (!err)
-        err = fs_open(fs, &ROOT, entry.inode, O_RDWR, &file);
+        err = fs_open(fs, entry.inode, O_RDWR, &file);
     return err ? err
                : fs_fallocate(fs, &ROOT, file, 0, 0, space.f_bavail * space.f_bsize - room_bytes);
 }

@@ -64,7 +64,7 @@ static void test_block_that_was_never_written_is_not_read(void **state)
     struct fs_entry entry;
     uint8_t bytes[BLOCK];
     assert_ok(fs_lookup(fs_root(mounted->fs), "file", &entry));
-    assert_ok(fs_open(mounted->fs, &ROOT, entry.inode, O_RDONLY, &file));
+    assert_ok(fs_open(mounted->fs, entry.inode, O_RDONLY, &file));
     ssize_t result = read_into(mounted->fs, file, 0, BLOCK, bytes);
     expect_unclean_unmount(mounted);
     assert_int_equal(result, -EIO);

@@ -163,7 +163,7 @@ static int change_contents(struct actor *actor, struct inode *inode, struct fs_f
 static int use_file(struct actor *actor, struct inode *inode)
 {
     struct fs_file *file;
-    int err = fs_open(actor->fs, &ROOT, inode, O_RDWR, &file);
+    int err = fs_open(actor->fs, inode, O_RDWR, &file);
     if (err)
         return err;
     for (unsigned steps = 1 + below(actor, 6); !err && steps > 0; steps--)

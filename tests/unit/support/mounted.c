@@ -61,7 +61,7 @@ struct fs_file *open_file(struct mounted *mounted, const char *name)
         assert_ok(fs_create(fs, &ROOT, fs_root(fs),
                             &(struct new_node){.name = name, .mode = S_IFREG | 0644}, &entry));
     struct fs_file *file;
-    assert_ok(fs_open(fs, &ROOT, entry.inode, O_RDWR | O_NOATIME, &file));
+    assert_ok(fs_open(fs, entry.inode, O_RDWR | O_NOATIME, &file));
     fs_forget(fs, entry.inode, 1);
     return file;
 }
