@@ -16,6 +16,9 @@ static int setup(struct ring *ring, unsigned flags)
         close(fd);
         return err;
     }
+    /* Newer liburing leaves these to the caller. */
+    ring->uring.ring_fd = ring->uring.enter_ring_fd = fd;
+    ring->uring.flags = params.flags;
     ring->uring.features = params.features;
     return 0;
 }
