@@ -1,6 +1,7 @@
 """Passthrough on a drive that fails, and on one that records what it was told to make durable."""
 
 import itertools
+import os
 import struct
 from typing import NamedTuple
 
@@ -49,6 +50,59 @@ def test_bad_sectors_give_eio_after_bounded_retries_and_spare_the_rest(lab, gues
     image.assert_clean()
     with lab.kernel(image, "ro") as root:
         assert_holds(root / "later", b"later\n")
+
+
+def test_a_failed_flush_is_never_a_successful_fsync(lab, guest):
+    image = image_with_files(lab)
+    script = """
+        mount_volume /dev/ng0n1 2>log
+        for number in {1..20}; do
+            echo $number | dd of=$mnt/file$number conv=fsync status=none 2>fsync || break
+            echo $number >promised
+        done
+        refused change mkdir $mnt/after
+        unmount_after_failure
+    """
+    guest.run(image, script, good_flushes=4)
+    assert "cannot flush" in guest.text("log")
+    assert "Input/output error" in guest.text("fsync")
+    assert "Read-only file system" in guest.text("change")
+    assert "error" in image.header()["Filesystem state"]
+    promised = guest.json("promised")
+    assert 1 <= promised <= 4
+    with lab.kernel(image) as root:
+        for number in range(1, promised + 1):
+            assert_holds(root / f"file{number}", b"%d\n" % number)
+
+
+def test_a_failed_read_and_a_failed_flush_over_fabrics(lab, guest):
+    image = image_with_files(lab, "unreadable")
+    bad = first_sector(image, "unreadable")
+    # A piece past the volume's end gets no commands but the flushes.
+    end = image.path.stat().st_size // SECTOR
+    os.truncate(image, (end + 8) * SECTOR)
+    script = f"""
+        export_over_loop "0 $(drive_sectors) linear /dev/nvme0n1 0"
+        mount_volume /dev/ng1n1 2>log
+        replace_table "0 {bad} linear /dev/nvme0n1 0
+            {bad} 8 flakey /dev/nvme0n1 {bad} 0 1000 1 error_reads
+            {bad + 8} {end - bad} linear /dev/nvme0n1 {bad + 8}"
+        refused read cat $mnt/unreadable
+        echo before | dd of=$mnt/before conv=fsync status=none
+        replace_table "0 {end} linear /dev/nvme0n1 0
+            {end} 8 flakey /dev/nvme0n1 {end} 0 1000 1 error_writes"
+        mkdir $mnt/folder
+        refused fsync sync $mnt/folder
+        unmount_after_failure
+    """
+    guest.run(image, script)
+    assert "Input/output error" in guest.text("read")
+    assert "Input/output error" in guest.text("fsync")
+    assert "cannot flush" in guest.text("log")
+    assert guest.json("stats.json")["read_only"] is True
+    with lab.kernel(image) as root:
+        assert_holds(root / "before", b"before\n")
+        assert not (root / "folder").exists()
 
 
 def test_a_drive_that_stops_writing_aborts_the_journal(lab, guest):

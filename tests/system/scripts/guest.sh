@@ -88,7 +88,7 @@ export_over_loop() {
 
 # replace_table TABLE
 replace_table() {
-	dmsetup load under --table "$1"
+	dmsetup load under <<<"$1"
 	dmsetup resume --noudevsync --nolockfs under
 }
 
