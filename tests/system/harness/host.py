@@ -78,5 +78,6 @@ def sanitizer_environment(report_folder):
     common = f"log_path={report_folder}/report:exitcode=86"
     return {
         "ASAN_OPTIONS": f"{common}:handle_abort=1:handle_sigill=1",
+        "TSAN_OPTIONS": common,
         "UBSAN_OPTIONS": f"{common}:halt_on_error=1:abort_on_error=1:print_stacktrace=1",
     }
