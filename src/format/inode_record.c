@@ -112,6 +112,16 @@ void inode_slot_clear(const struct geometry *geometry, uint8_t *slot, struct tim
     memcpy(slot, &raw, known_bytes(geometry, (uint8_t *)&raw));
 }
 
+struct timespec inode_slot_birth(const struct geometry *geometry, const uint8_t *slot)
+{
+    struct ext2_inode_large raw = {0};
+    size_t bytes = known_bytes(geometry, slot);
+    if (bytes <= FIELD_AT(i_crtime))
+        return (struct timespec){.tv_nsec = UTIME_OMIT};
+    memcpy(&raw, slot, bytes);
+    return decode_time(raw.i_crtime, raw.i_crtime_extra);
+}
+
 static bool is_known_type(mode_t mode)
 {
     return S_ISREG(mode) || S_ISDIR(mode) || S_ISLNK(mode) || S_ISCHR(mode) || S_ISBLK(mode) ||
@@ -140,6 +150,7 @@ const char *inode_record_decode(const struct geometry *geometry, const uint8_t *
         .atime = decode_time(raw.i_atime, raw.i_atime_extra),
         .mtime = decode_time(raw.i_mtime, raw.i_mtime_extra),
         .ctime = decode_time(raw.i_ctime, raw.i_ctime_extra),
+        .birth = inode_slot_birth(geometry, slot),
     };
     memcpy(record->root, raw.i_block, sizeof(record->root));
 

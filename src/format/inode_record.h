@@ -22,6 +22,7 @@ struct inode_record {
     struct timespec atime;
     struct timespec mtime;
     struct timespec ctime;
+    struct timespec birth; /* never encoded; as inode_slot_birth() gives it */
     /* The root of the extent tree, a short symlink's target, or a device number. */
     _Alignas(uint32_t) uint8_t root[INODE_ROOT_BYTES];
 };
@@ -31,6 +32,8 @@ uint32_t inode_checksum_seed(const struct geometry *geometry, uint32_t ino, uint
 const char *inode_slot_verify(const struct geometry *geometry, uint32_t ino, const uint8_t *slot);
 void inode_slot_seal(const struct geometry *geometry, uint32_t ino, uint8_t *slot);
 void inode_slot_clear(const struct geometry *geometry, uint8_t *slot, struct timespec created);
+/* When the inode was made. tv_nsec is UTIME_OMIT if the slot is too small to say. */
+struct timespec inode_slot_birth(const struct geometry *geometry, const uint8_t *slot);
 /* The space for xattrs at the end of the slot; 0 bytes if there is none. */
 uint8_t *inode_slot_spare(const struct geometry *geometry, uint8_t *slot, size_t *bytes);
 

@@ -2,11 +2,20 @@
 #include "fuse/server.h"
 
 #include <linux/fuse.h>
+#include <sys/sysmacros.h>
 #include <unistd.h>
 
 /* Newer than Debian 12's headers. */
 #define FLAG_DIRECT_IO_ALLOW_MMAP (UINT64_C(1) << 36)
 #define FLAG_OVER_IO_URING (UINT64_C(1) << 41)
+#define OPCODE_STATX 52
+
+struct statx_reply {
+    uint64_t valid_s;
+    uint32_t valid_ns;
+    uint32_t unused[5];
+    struct statx status;
+};
 
 #define FLAGS_TO_ADD                                                                               \
     (FUSE_PARALLEL_DIROPS | FUSE_HANDLE_KILLPRIV_V2 | FUSE_SETXATTR_EXT | FUSE_INIT_EXT |          \
@@ -47,6 +56,53 @@ static void decline_interrupts(const struct server *server, uint64_t unique)
     writev(server->fuse_fd, &(struct iovec){&reply, sizeof(reply)}, 1);
 }
 
+static struct statx_timestamp statx_time(struct timespec time)
+{
+    return (struct statx_timestamp){.tv_sec = time.tv_sec, .tv_nsec = time.tv_nsec};
+}
+
+static struct statx statx_of(struct inode *inode)
+{
+    struct stat plain;
+    fs_getattr(inode, &plain);
+    bool has_birth = inode->record.birth.tv_nsec != UTIME_OMIT;
+    return (struct statx){
+        .stx_mask = STATX_BASIC_STATS | (has_birth ? STATX_BTIME : 0),
+        .stx_blksize = plain.st_blksize,
+        .stx_nlink = plain.st_nlink,
+        .stx_uid = plain.st_uid,
+        .stx_gid = plain.st_gid,
+        .stx_mode = plain.st_mode,
+        .stx_ino = plain.st_ino,
+        .stx_size = plain.st_size,
+        .stx_blocks = plain.st_blocks,
+        .stx_atime = statx_time(plain.st_atim),
+        .stx_btime = statx_time(has_birth ? inode->record.birth : (struct timespec){0}),
+        .stx_ctime = statx_time(plain.st_ctim),
+        .stx_mtime = statx_time(plain.st_mtim),
+        .stx_rdev_major = major(plain.st_rdev),
+        .stx_rdev_minor = minor(plain.st_rdev),
+    };
+}
+
+/* The kernel sends this in place of GETATTR when a program asks for the birth time. */
+static void answer_statx(struct server *server, const struct fuse_in_header *request)
+{
+    struct inode *inode = request->nodeid == FUSE_ROOT_ID
+                              ? fs_root(server->fs)
+                              : (struct inode *)(uintptr_t)request->nodeid;
+    struct statx_reply reply = {.status = statx_of(inode)};
+    /* The option has no upper limit. */
+    double valid_s = server->options->attr_timeout_s;
+    if (valid_s > UINT32_MAX)
+        valid_s = UINT32_MAX;
+    reply.valid_s = (uint64_t)valid_s;
+    reply.valid_ns = (uint32_t)((valid_s - (double)reply.valid_s) * NS_PER_S);
+    struct fuse_out_header header = {sizeof(header) + sizeof(reply), 0, request->unique};
+    struct iovec pieces[] = {{&header, sizeof(header)}, {&reply, sizeof(reply)}};
+    PROTOCOL_IO.writev(server->fuse_fd, pieces, ARRAY_LEN(pieces), server);
+}
+
 bool protocol_prepare(struct server *server, uint8_t **message, size_t *bytes,
                       struct request *request)
 {
@@ -61,6 +117,9 @@ bool protocol_prepare(struct server *server, uint8_t **message, size_t *bytes,
         break;
     case FUSE_INTERRUPT:
         decline_interrupts(server, header->unique);
+        return false;
+    case OPCODE_STATX:
+        answer_statx(server, header);
         return false;
     case FUSE_TMPFILE:
         request->is_tmpfile = true;

@@ -131,6 +131,7 @@ int inode_format(struct handle *handle, struct inode *inode, bool is_block_unuse
     if (err)
         return err;
     inode_slot_clear(&inode->volume->geometry, slot.bytes, inode->record.ctime);
+    inode->record.birth = inode_slot_birth(&inode->volume->geometry, slot.bytes);
     inode_slot_close(handle, inode, &slot);
     derive_from_record(inode);
     inode->lacks_capability = true;

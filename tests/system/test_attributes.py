@@ -1,15 +1,19 @@
 """Owners, modes and times."""
 
 import os
+import re
+import stat
 import time
 
 import pytest
 
 from harness.calls import PUNCH_HOLE, fallocate, opened, permissions, umask
+from harness.host import run
 
 SECOND = 10**9
 # The kernel's clock for timestamps lags by up to a tick.
 TICK_S = 0.025
+KERNEL = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
 
 
 def test_owners_beyond_16_bits(volume, root):
@@ -106,3 +110,28 @@ def test_which_times_each_change_moves(root):
         }
         found = {name: moved(path, change) for name, (path, change, _) in changes.items()}
     assert found == {name: expected for name, (_, _, expected) in changes.items()}
+
+
+def described(root):
+    """What stat(1) shows. It asks for the birth time, which takes a request of its own."""
+    fields = "%n %.9W %.9Y %.9Z %f %h %u %g %i %s %b %t %T"
+    return run("stat", "-c", fields, "file", "folder", "device", cwd=root).stdout
+
+
+@pytest.mark.skipif(KERNEL < (6, 6), reason="FUSE carries birth times from Linux 6.6")
+@pytest.mark.parametrize("inode_bytes", [128, 256])
+def test_birth_times_agree_with_the_kernel(lab, transport, inode_bytes):
+    image = lab.image(mke2fs=("-I", inode_bytes))
+    mount = lab.mount(image, f"transport={transport}")
+    (mount.root / "folder").mkdir()
+    os.mknod(mount.root / "device", stat.S_IFCHR | 0o600, os.makedev(300, 70_000))
+    (mount.root / "file").touch()
+    time.sleep(TICK_S)
+    (mount.root / "file").write_bytes(bytes(5000))
+    os.chown(mount.root / "file", 1, 2)
+    fresh = described(mount.root)
+    mount.remount()
+    assert described(mount.root) == fresh
+    mount.unmount()
+    with lab.kernel(image, "ro") as root:
+        assert described(root) == fresh
