@@ -13,6 +13,7 @@
     X(device_fua_writes)                                                                           \
     X(device_read_bytes)                                                                           \
     X(device_written_bytes)                                                                        \
+    X(device_polled_commands)                                                                      \
     X(device_errors)                                                                               \
     X(device_retries)                                                                              \
     X(preload_files)                                                                               \
@@ -25,6 +26,7 @@
     X(cache_hits)                                                                                  \
     X(cache_misses)                                                                                \
     X(cache_evictions)                                                                             \
+    X(readahead_bytes)                                                                             \
     X(lazy_inserts)                                                                                \
     X(lazy_abandoned)                                                                              \
     X(commits)                                                                                     \
@@ -49,6 +51,9 @@ const char *counter_name(enum counter counter);
 enum latency {
     LATENCY_READ,
     LATENCY_FSYNC,
+    /* From the request to its first device command. */
+    LATENCY_READ_SUBMIT,
+    LATENCY_FSYNC_SUBMIT,
     LATENCY_KINDS
 };
 

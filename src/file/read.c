@@ -112,7 +112,8 @@ static int fetch_misses(struct read *read)
     return err;
 }
 
-static int gather_pages(struct read *read)
+/* -EAGAIN if another's read of one of them failed, perhaps for a block that is not among ours. */
+static int try_gather_pages(struct read *read)
 {
     pages_find(read->cache, &read->inode->pages, read->first, read->count, read->pages);
     size_t misses;
@@ -121,7 +122,15 @@ static int gather_pages(struct read *read)
         err = flusher_is_unreadable(read->flusher, read->inode) ? -EIO : fetch_misses(read);
     for (size_t i = 0; !err && i < read->count; i++)
         if (read->pages[i] && !read->pblks[i] && !page_wait_loaded(read->cache, read->pages[i]))
-            err = -EIO;
+            err = -EAGAIN;
+    return err;
+}
+
+static int gather_pages(struct read *read)
+{
+    int err;
+    while ((err = try_gather_pages(read)) == -EAGAIN)
+        pages_put(read->cache, read->pages, read->count);
     return err;
 }
 

@@ -34,6 +34,7 @@ int fs_open(struct fs *fs, struct inode *inode, int flags, struct fs_file **file
         .inode = inode,
         .can_write = can_write,
         .updates_atime = !(flags & O_NOATIME),
+        .reads_ahead = !(flags & O_DIRECT),
         .error_cursor = file_write_error_cursor(inode),
     };
     pthread_mutex_lock(&fs->files_mutex);
@@ -49,6 +50,7 @@ void fs_close(struct fs *fs, struct fs_file *file)
     LIST_REMOVE(file, link);
     pthread_mutex_unlock(&fs->files_mutex);
 
+    readahead_stop(&file->readahead);
     if (file->can_write) {
         inode->writers--;
         inode_lock(inode);
@@ -70,6 +72,8 @@ int fs_read(struct fs *fs, struct fs_file *file, uint64_t offset, size_t bytes, 
     struct inode *inode = file->inode;
     if (file->updates_atime)
         touch_atime(fs, inode);
+    if (file->reads_ahead)
+        readahead_advance(&file->readahead, &fs->flusher, inode, offset, bytes);
     inode_hold(inode);
     int err = file_read(&fs->flusher, inode, offset, bytes, sink, context);
     inode_put(inode);

@@ -1,6 +1,7 @@
 /* What the files of this folder share. */
 #pragma once
 
+#include "file/readahead.h"
 #include "fs/fs.h"
 #include "inode/orphan.h"
 #include "inode/posix_acl.h"
@@ -9,6 +10,8 @@ struct fs_file {
     struct inode *inode;
     bool can_write;
     bool updates_atime;
+    bool reads_ahead;
+    struct readahead readahead;
     atomic_uint error_cursor;
     LIST_ENTRY(fs_file) link;
 };

@@ -73,10 +73,17 @@ static void reply_data(void *context, const struct iovec *pieces, size_t count)
     free(joined);
 }
 
+static uint64_t start_timing(enum latency until_submit)
+{
+    struct fiber *fiber = fiber_self();
+    fiber->submit_latency = until_submit;
+    return fiber->request_began_ns = monotonic_ns();
+}
+
 static void handle_read(fuse_req_t req, fuse_ino_t node UNUSED, size_t bytes, off_t offset,
                         struct fuse_file_info *info)
 {
-    uint64_t start_ns = monotonic_ns();
+    uint64_t start_ns = start_timing(LATENCY_READ_SUBMIT);
     int err = fs_read(fs_of(req), file_of(info), offset, bytes, reply_data, req);
     if (err)
         fuse_reply_err(req, -err);
@@ -111,14 +118,14 @@ static void reply_synced(fuse_req_t req, int err, uint64_t start_ns)
 static void handle_fsync(fuse_req_t req, fuse_ino_t node UNUSED, int data_only,
                          struct fuse_file_info *info)
 {
-    uint64_t start_ns = monotonic_ns();
+    uint64_t start_ns = start_timing(LATENCY_FSYNC_SUBMIT);
     reply_synced(req, fs_fsync(fs_of(req), file_of(info), data_only), start_ns);
 }
 
 static void handle_fsyncdir(fuse_req_t req, fuse_ino_t node, int data_only UNUSED,
                             struct fuse_file_info *info UNUSED)
 {
-    uint64_t start_ns = monotonic_ns();
+    uint64_t start_ns = start_timing(LATENCY_FSYNC_SUBMIT);
     reply_synced(req, fs_fsync_directory(fs_of(req), inode_of(req, node)), start_ns);
 }
 

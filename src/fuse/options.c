@@ -17,7 +17,11 @@ enum {
     MAX_COMMIT_INTERVAL_S = 86400,
 };
 
-const char *const POLL_WORDS[] = {[POLL_HYBRID] = "hybrid", [POLL_OFF] = "off", NULL};
+const char *const POLL_WORDS[] = {[POLL_HYBRID] = "hybrid",
+                                  [POLL_OFF] = "off",
+                                  [POLL_IOPOLL] = "iopoll",
+                                  [POLL_SQPOLL] = "sqpoll",
+                                  NULL};
 const char *const COMMIT_MODE_WORDS[] = {
     [COMMIT_AUTO] = "auto", [COMMIT_OVERLAP] = "overlap", [COMMIT_SERIAL] = "serial", NULL};
 const char *const TRANSPORT_WORDS[] = {
@@ -54,7 +58,7 @@ static const char USAGE[] =
     "  transport=auto|dev|uring\n"
     "  backend=auto|nvme|uring|sync\n"
     "  commit_mode=auto|overlap|serial\n"
-    "  poll=hybrid|off\n"
+    "  poll=hybrid|off|iopoll|sqpoll\n"
     "  preload=on|off, pool=on|off, fixedbufs=on|off, lazy_insert=on|off\n"
     "  and FUSE's own, such as allow_other, auto_unmount and fsname=NAME\n";
 

@@ -123,6 +123,8 @@ void stats_format(const struct server *server, bool as_json, char *text, size_t 
     begin_group(&report, "latency");
     put_latency(&report, "read", LATENCY_READ);
     put_latency(&report, "fsync", LATENCY_FSYNC);
+    put_latency(&report, "read_submit", LATENCY_READ_SUBMIT);
+    put_latency(&report, "fsync_submit", LATENCY_FSYNC_SUBMIT);
     end_group(&report);
     fputs(as_json ? "}\n" : "", report.out);
     fclose(report.out);

@@ -41,8 +41,7 @@ static void uring_done(struct ring_op *op, int result)
 static void uring_start(struct lbio *request)
 {
     int fd = request->device->fd;
-    request->ring_op.done = uring_done;
-    struct io_uring_sqe *sqe = ring_prepare(&worker_self()->ring, &request->ring_op);
+    struct io_uring_sqe *sqe = lbio_prepare_entry(request, uring_done);
     if (request->op == IO_FLUSH) {
         io_uring_prep_fsync(sqe, fd, IORING_FSYNC_DATASYNC);
         return;

@@ -68,9 +68,8 @@ static void describe_transfer(struct lbio *request, struct io_uring_sqe *sqe,
 
 static void nvme_start(struct lbio *request)
 {
-    request->ring_op.done = command_done;
     request->is_fixed = false;
-    struct io_uring_sqe *sqe = ring_prepare(&worker_self()->ring, &request->ring_op);
+    struct io_uring_sqe *sqe = lbio_prepare_entry(request, command_done);
     sqe->opcode = IORING_OP_URING_CMD;
     sqe->fd = request->device->fd;
     sqe->cmd_op = NVME_URING_CMD_IO;
@@ -169,10 +168,10 @@ static int try_read(int fd, const struct identity *identity, uint64_t lba, const
  * from wherever ours happens to be, and if that is an interrupt it takes itself for an x32 process
  * and cuts buffer addresses to 32 bits. The first starts inside our system call, and is enough.
  */
-static int allow_one_kernel_thread(void *argument UNUSED)
+static int allow_one_kernel_thread(struct ring *ring, void *argument UNUSED)
 {
     unsigned bounded_and_unbounded[] = {1, 1};
-    return io_uring_register_iowq_max_workers(&worker_self()->ring.uring, bounded_and_unbounded);
+    return io_uring_register_iowq_max_workers(&ring->uring, bounded_and_unbounded);
 }
 
 int nvme_attach(struct device *device, const char *ng_path, int block_fd, const char **why)
@@ -193,9 +192,9 @@ int nvme_attach(struct device *device, const char *ng_path, int block_fd, const 
     uint64_t first_lba = err ? 0 : start_sector * SYSFS_SECTOR_BYTES / identity->lba_bytes;
     if (!err)
         err = try_read(fd, identity, first_lba, why);
-    for (unsigned index = 0; !err && index < device->sched->config.workers; index++) {
+    if (!err) {
         *why = "the ring's kernel threads cannot be limited";
-        err = sched_call(device->sched, index, allow_one_kernel_thread, NULL);
+        err = sched_each_ring(device->sched, allow_one_kernel_thread, NULL);
     }
     if (err) {
         close(fd);

@@ -33,7 +33,7 @@ void device_close(struct device *device)
     free(device);
 }
 
-static int register_on_own_ring(void *argument)
+static int register_on_ring(struct ring *ring, void *argument)
 {
     struct device *device = argument;
     size_t count = div_round_up(device->fixed_bytes, FIXED_BUFFER_BYTES);
@@ -43,14 +43,16 @@ static int register_on_own_ring(void *argument)
         pieces[i].iov_base = device->fixed_base + offset;
         pieces[i].iov_len = min_u64(FIXED_BUFFER_BYTES, device->fixed_bytes - offset);
     }
-    int err = io_uring_register_buffers(&worker_self()->ring.uring, pieces, count);
+    int err = io_uring_register_buffers(&ring->uring, pieces, count);
     free(pieces);
     return err;
 }
 
-static int unregister_on_own_ring(void *argument UNUSED)
+static int unregister_on_ring(struct ring *ring, void *argument UNUSED)
 {
-    return io_uring_unregister_buffers(&worker_self()->ring.uring);
+    /* This fails where none were registered, and the other rings must still have their turn. */
+    io_uring_unregister_buffers(&ring->uring);
+    return 0;
 }
 
 void device_register_memory(struct device *device, void *base, size_t bytes)
@@ -59,13 +61,10 @@ void device_register_memory(struct device *device, void *base, size_t bytes)
         return;
     device->fixed_base = base;
     device->fixed_bytes = bytes;
-    for (unsigned index = 0; index < device->sched->config.workers; index++) {
-        if (sched_call(device->sched, index, register_on_own_ring, device) != 0) {
-            device_unregister_memory(device);
-            return;
-        }
-    }
-    device->use_fixed_buffers = true;
+    if (sched_each_ring(device->sched, register_on_ring, device) == 0)
+        device->use_fixed_buffers = true;
+    else
+        device_unregister_memory(device);
 }
 
 void device_unregister_memory(struct device *device)
@@ -73,8 +72,7 @@ void device_unregister_memory(struct device *device)
     if (!device->fixed_base)
         return;
     device->use_fixed_buffers = false;
-    for (unsigned index = 0; index < device->sched->config.workers; index++)
-        sched_call(device->sched, index, unregister_on_own_ring, NULL);
+    sched_each_ring(device->sched, unregister_on_ring, NULL);
     device->fixed_base = NULL;
 }
 

@@ -94,6 +94,14 @@ static void count_request(const struct lbio *request)
     }
 }
 
+static void record_time_to_submit(struct fiber *fiber)
+{
+    if (fiber && fiber->request_began_ns) {
+        latency_record(fiber->submit_latency, monotonic_ns() - fiber->request_began_ns);
+        fiber->request_began_ns = 0;
+    }
+}
+
 static void start_growing_request(struct io_batch *batch)
 {
     struct lbio *request = batch->growing;
@@ -111,6 +119,7 @@ static void start_growing_request(struct io_batch *batch)
         lbio_complete(request, device->overlay ? overlay_absorb(device->overlay, request) : -EROFS);
     } else {
         count_request(request);
+        record_time_to_submit(fiber_self());
         device->backend->start(request);
     }
 }
@@ -243,7 +252,22 @@ int lbio_fixed_buffer(const struct lbio *request)
     return first / FIXED_BUFFER_BYTES;
 }
 
+struct io_uring_sqe *lbio_prepare_entry(struct lbio *request, void (*done)(struct ring_op *, int))
+{
+    struct worker *worker = worker_self();
+    /* The block layer cannot poll for a FLUSH, and may turn FUA into one. */
+    bool needs_interrupt = worker->sched->config.poll == POLL_IOPOLL &&
+                           (request->op == IO_FLUSH || request->op == IO_WRITE_FUA);
+    bool is_polled = worker->polled_ring && !needs_interrupt;
+    COUNT(device_polled_commands, is_polled);
+    request->ring_op.done = done;
+    return ring_prepare(is_polled ? worker->polled_ring : &worker->ring, &request->ring_op);
+}
+
 void lbio_unplug_ring(struct device *device UNUSED)
 {
-    ring_submit(&worker_self()->ring);
+    struct worker *worker = worker_self();
+    ring_submit(&worker->ring);
+    if (worker->polled_ring)
+        ring_submit(worker->polled_ring);
 }

@@ -69,4 +69,6 @@ void lbio_complete(struct lbio *request, int error);
 bool lbio_retry(struct lbio *request);
 /* The registered buffer that holds all of the request, or -1. */
 int lbio_fixed_buffer(const struct lbio *request);
+/* A submission entry on the ring that the poll mode asks for. */
+struct io_uring_sqe *lbio_prepare_entry(struct lbio *request, void (*done)(struct ring_op *, int));
 void lbio_unplug_ring(struct device *device);

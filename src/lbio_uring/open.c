@@ -8,6 +8,7 @@
 #include <linux/fs.h>
 #include <linux/magic.h>
 #include <sys/ioctl.h>
+#include <sys/utsname.h>
 #include <sys/vfs.h>
 
 enum {
@@ -35,7 +36,8 @@ static int open_image(struct device *device, const struct stat *status, enum bac
     if (kind == BACKEND_NVME)
         return refuse_passthrough(device);
     struct statfs host;
-    if (kind == BACKEND_AUTO && statfs(device->path, &host) == 0 && host.f_type == TMPFS_MAGIC)
+    if (kind == BACKEND_AUTO && device->sched->config.poll != POLL_SQPOLL &&
+        statfs(device->path, &host) == 0 && host.f_type == TMPFS_MAGIC)
         kind = BACKEND_SYNC;
     device->size_bytes = status->st_size;
     int err = open_for_io(device, device->path, 0, kind);
@@ -103,12 +105,46 @@ static int open_by_type(struct device *device, enum backend_kind kind)
                        device->path);
 }
 
+static bool kernel_is_older_than(const char *release)
+{
+    struct utsname system;
+    return uname(&system) == 0 && strverscmp(system.release, release) < 0;
+}
+
+static const char *why_no_iopoll(const struct device *device)
+{
+    struct stat status;
+    if (fstat(device->fd, &status) != 0 || S_ISREG(status.st_mode))
+        return "it is an image";
+    if (sysfs_queue_number(device->claim_fds[0], "io_poll", 0) == 0)
+        return "its driver has no poll queues, which NVMe gets from nvme.poll_queues";
+    if (S_ISCHR(status.st_mode) && kernel_is_older_than("6.12"))
+        return "polled passthrough can crash Linux before 6.12";
+    return NULL;
+}
+
+static int check_poll_mode(const struct device *device)
+{
+    enum poll_mode mode = device->sched->config.poll;
+    if (mode != POLL_IOPOLL && mode != POLL_SQPOLL)
+        return 0;
+    const char *why = mode == POLL_IOPOLL ? why_no_iopoll(device) : NULL;
+    if (!why && !device->backend->uses_ring)
+        why = "backend=sync uses no ring";
+    const char *name = mode == POLL_IOPOLL ? "iopoll" : "sqpoll";
+    return why ? log_failure(-EOPNOTSUPP, "%s cannot do poll=%s: %s; leave out poll=%s",
+                             device->path, name, why, name)
+               : 0;
+}
+
 int device_open(struct sched *sched, const char *path, const struct device_options *options,
                 struct device **opened)
 {
     struct device *device = device_create(sched, path);
     device->read_only = options->read_only;
     int err = open_by_type(device, options->backend);
+    if (!err)
+        err = check_poll_mode(device);
     if (!err)
         err = claim_after_stray_writes(device);
     if (err) {

@@ -47,6 +47,27 @@ int sched_call(struct sched *sched, unsigned worker_index, int (*call)(void *), 
     return pending.result;
 }
 
+struct ring_visit {
+    int (*visit)(struct ring *, void *);
+    void *argument;
+};
+
+static int visit_own_rings(void *argument)
+{
+    const struct ring_visit *visit = argument;
+    struct worker *worker = worker_self();
+    int err = visit->visit(&worker->ring, visit->argument);
+    return err || !worker->polled_ring ? err : visit->visit(worker->polled_ring, visit->argument);
+}
+
+int sched_each_ring(struct sched *sched, int (*visit)(struct ring *, void *), void *argument)
+{
+    int err = 0;
+    for (unsigned index = 0; !err && index < sched->config.workers; index++)
+        err = sched_call(sched, index, visit_own_rings, &(struct ring_visit){visit, argument});
+    return err;
+}
+
 static int dump_own_fibers(void *argument UNUSED)
 {
     struct worker *worker = worker_self();

@@ -18,6 +18,7 @@ static void fiber_main(void)
         ASSERT(all_zero(self->locks_held, sizeof(self->locks_held)));
         self->run = NULL;
         self->request = NULL;
+        self->request_began_ns = 0;
         SLIST_INSERT_HEAD(&self->worker->idle_fibers, self, idle_link);
         while (!self->run)
             fiber_park("work");

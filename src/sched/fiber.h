@@ -6,6 +6,7 @@
  */
 #pragma once
 
+#include "base/counters.h"
 #include "base/lists.h"
 #include "sched/context.h"
 
@@ -34,6 +35,9 @@ struct fiber {
     const char *name;
     const char *parked_for;
     uint64_t deadline_ns;
+    /* While not 0, the next device command records the time since then as `submit_latency`. */
+    uint64_t request_began_ns;
+    enum latency submit_latency;
     atomic_bool is_queued;
     uint8_t locks_held[RANK_COUNT];
     /* Under the mutex of the wait queue that it is in. */

@@ -3,11 +3,12 @@
 #include <unistd.h>
 
 #define SQE_BYTES 128
+#define SQPOLL_IDLE_MS 2
 
 /* Not io_uring_queue_init(): newer liburing asks for a ring without the index array. */
-static int setup(struct ring *ring, unsigned flags)
+static int setup(struct ring *ring, struct io_uring_params params)
 {
-    struct io_uring_params params = {.flags = flags | IORING_SETUP_SQE128 | IORING_SETUP_CQE32};
+    params.flags |= IORING_SETUP_SUBMIT_ALL | IORING_SETUP_SQE128 | IORING_SETUP_CQE32;
     int fd = io_uring_setup(RING_SLOTS, &params);
     if (fd < 0)
         return fd;
@@ -20,20 +21,33 @@ static int setup(struct ring *ring, unsigned flags)
     ring->uring.ring_fd = ring->uring.enter_ring_fd = fd;
     ring->uring.flags = params.flags;
     ring->uring.features = params.features;
+    for (unsigned slot = 0; slot < RING_SLOTS; slot++)
+        ring->free_slots[slot] = RING_SLOTS - 1 - slot;
+    ring->free_count = RING_SLOTS;
     return 0;
 }
 
 int ring_open(struct ring *ring)
 {
-    unsigned flags =
-        IORING_SETUP_SUBMIT_ALL | IORING_SETUP_COOP_TASKRUN | IORING_SETUP_TASKRUN_FLAG;
-    int err = setup(ring, flags | IORING_SETUP_SINGLE_ISSUER | IORING_SETUP_DEFER_TASKRUN);
-    if (err == -EINVAL)
-        err = setup(ring, flags);
-    for (unsigned slot = 0; slot < RING_SLOTS; slot++)
-        ring->free_slots[slot] = RING_SLOTS - 1 - slot;
-    ring->free_count = RING_SLOTS;
-    return err;
+    unsigned flags = IORING_SETUP_COOP_TASKRUN | IORING_SETUP_TASKRUN_FLAG;
+    unsigned newer_flags = IORING_SETUP_SINGLE_ISSUER | IORING_SETUP_DEFER_TASKRUN;
+    int err = setup(ring, (struct io_uring_params){.flags = flags | newer_flags});
+    return err == -EINVAL ? setup(ring, (struct io_uring_params){.flags = flags}) : err;
+}
+
+int ring_open_iopoll(struct ring *ring)
+{
+    return setup(ring, (struct io_uring_params){.flags = IORING_SETUP_IOPOLL});
+}
+
+int ring_open_sqpoll(struct ring *ring, const struct ring *sibling)
+{
+    struct io_uring_params params = {
+        .flags = IORING_SETUP_SQPOLL | (sibling ? IORING_SETUP_ATTACH_WQ : 0),
+        .sq_thread_idle = SQPOLL_IDLE_MS,
+        .wq_fd = sibling ? sibling->uring.ring_fd : 0,
+    };
+    return setup(ring, params);
 }
 
 void ring_close(struct ring *ring)
@@ -60,6 +74,11 @@ void ring_submit(struct ring *ring)
 {
     if (io_uring_sq_ready(&ring->uring) > 0)
         io_uring_submit(&ring->uring);
+}
+
+bool ring_is_idle(const struct ring *ring)
+{
+    return ring->free_count == RING_SLOTS;
 }
 
 unsigned ring_reap(struct ring *ring)

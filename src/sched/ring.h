@@ -31,11 +31,16 @@ struct ring {
 };
 
 int ring_open(struct ring *ring);
+/* For reads and writes that raise no interrupt: ring_reap() asks the drive for them. */
+int ring_open_iopoll(struct ring *ring);
+/* A kernel thread submits for it: that of `sibling`, unless that is NULL. */
+int ring_open_sqpoll(struct ring *ring, const struct ring *sibling);
 void ring_close(struct ring *ring);
 
 /* Queues a zeroed 128-byte entry for the caller to fill. Leave `user_data` alone; never link. */
 struct io_uring_sqe *ring_prepare(struct ring *ring, struct ring_op *op);
 void ring_submit(struct ring *ring);
+bool ring_is_idle(const struct ring *ring);
 /* Submits what is queued and runs the completions that have arrived. Returns how many. */
 unsigned ring_reap(struct ring *ring);
 /* Sleeps until a completion arrives or the deadline passes. */

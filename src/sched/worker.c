@@ -102,6 +102,9 @@ static bool should_spin(struct worker *worker, uint64_t idle_ns)
 {
     if (worker->sched->config.poll == POLL_OFF)
         return false;
+    /* Nothing on it would wake us. */
+    if (worker->polled_ring && !ring_is_idle(worker->polled_ring))
+        return true;
     if (worker->device_requests > 0)
         return idle_ns < SPIN_FOR_DEVICE_NS;
     return idle_ns < SPIN_FOR_REQUEST_NS && worker->poller &&
@@ -115,6 +118,8 @@ static void run_loop(struct worker *worker)
         bool worked = collect_mail(worker);
         worked |= run_ready_fibers(worker);
         worked |= ring_reap(&worker->ring) > 0;
+        if (worker->polled_ring && !ring_is_idle(worker->polled_ring))
+            worked |= ring_reap(worker->polled_ring) > 0;
         if (worker->poller)
             worked |= worker->poller->poll(worker->poller);
 
@@ -135,18 +140,58 @@ struct launch {
     int error;
 };
 
+static int open_polled_ring(struct worker *worker)
+{
+    enum poll_mode mode = worker->sched->config.poll;
+    if (mode != POLL_IOPOLL && mode != POLL_SQPOLL)
+        return 0;
+    struct ring *ring = must_zalloc(sizeof(*ring));
+    /* All share one kernel thread, since each needs a core to itself. */
+    int err = mode == POLL_IOPOLL ? ring_open_iopoll(ring)
+                                  : ring_open_sqpoll(ring, worker->sched->workers[0].polled_ring);
+    if (err) {
+        free(ring);
+        return log_failure(err, "the kernel refuses a ring for poll=%s: %s; leave out poll=",
+                           mode == POLL_IOPOLL ? "iopoll" : "sqpoll", strerror(-err));
+    }
+    worker->polled_ring = ring;
+    return 0;
+}
+
+static int cannot_start(int err)
+{
+    return log_failure(err,
+                       "cannot start an io_uring worker: %s; it needs Linux 5.19 or later with "
+                       "io_uring allowed",
+                       strerror(-err));
+}
+
+static int open_rings(struct worker *worker)
+{
+    int err = ring_open(&worker->ring);
+    if (err)
+        return cannot_start(err);
+    err = open_polled_ring(worker);
+    if (err)
+        ring_close(&worker->ring);
+    return err;
+}
+
 static void *worker_main(void *argument)
 {
     struct launch *launch = argument;
     struct worker *worker = this_worker = launch->worker;
     pthread_setname_np(pthread_self(), "aiosfs-worker");
     context_adopt_thread(&worker->context);
-    int err = launch->error = ring_open(&worker->ring);
+    int err = launch->error = open_rings(worker);
     sem_post(&launch->started);
-    if (!err) {
-        run_loop(worker);
-        ring_close(&worker->ring);
-    }
+    if (err)
+        return NULL;
+    run_loop(worker);
+    ring_close(&worker->ring);
+    if (worker->polled_ring)
+        ring_close(worker->polled_ring);
+    free(worker->polled_ring);
     return NULL;
 }
 
@@ -163,12 +208,14 @@ static int start_worker(struct sched *sched, unsigned index)
     pthread_mutex_init(&worker->inbox_mutex, NULL);
     worker->doorbell_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     if (worker->doorbell_fd < 0)
-        return -errno;
+        return cannot_start(-errno);
 
     struct launch launch = {.worker = worker};
     sem_init(&launch.started, 0, 0);
     int err = -pthread_create(&worker->thread, NULL, worker_main, &launch);
-    if (!err) {
+    if (err) {
+        cannot_start(err);
+    } else {
         while (sem_wait(&launch.started) != 0)
             continue;
         err = launch.error;
@@ -190,10 +237,7 @@ int sched_start(const struct sched_config *config, struct sched **started)
         if (err) {
             sched->config.workers = index;
             sched_stop(sched);
-            return log_failure(err,
-                               "cannot start an io_uring worker: %s; it needs Linux 5.19 or "
-                               "later with io_uring allowed",
-                               strerror(-err));
+            return err;
         }
     }
     *started = sched;

@@ -14,6 +14,9 @@ enum {
 enum poll_mode {
     POLL_HYBRID,
     POLL_OFF,
+    /* These spin as POLL_HYBRID does, and for as long as the polled ring has work. */
+    POLL_IOPOLL,
+    POLL_SQPOLL,
 };
 
 struct sched_config {
@@ -40,6 +43,7 @@ struct worker {
     unsigned index;
     pthread_t thread;
     struct ring ring;
+    struct ring *polled_ring; /* a second one, for the device, under iopoll and sqpoll */
     struct context context;
     struct poller *poller;
     unsigned device_requests; /* in flight */
@@ -71,6 +75,8 @@ void sched_stop(struct sched *sched);
 
 /* Runs `call` in a fiber on that worker and waits for it. For plain threads and fibers alike. */
 int sched_call(struct sched *sched, unsigned worker_index, int (*call)(void *), void *argument);
+/* Calls `visit` for each ring, on the worker that owns it, until one returns an error. */
+int sched_each_ring(struct sched *sched, int (*visit)(struct ring *, void *), void *argument);
 /* Logs every fiber that is waiting, and for what. */
 void sched_dump(struct sched *sched);
 /* Where long-lived chores run: away from worker 0, which takes requests first. */

@@ -52,7 +52,10 @@ def test_stats_count_and_time_the_work(lab):
     read = mount.stats()
     assert read["latency"]["read"]["count"] >= 5
     assert 5 * MIB <= read["counters"]["device_read_bytes"] < 16 * MIB
-    for latency in (written["latency"]["fsync"], read["latency"]["read"]):
+    for stats, kind in ((written, "fsync"), (read, "read")):
+        latency, until_submit = stats["latency"][kind], stats["latency"][f"{kind}_submit"]
+        assert 0 < until_submit["count"] <= latency["count"]
+        assert 0 < until_submit["p50_us"] <= latency["p999_us"]
         assert 0 < latency["p50_us"] <= latency["p90_us"] <= latency["p99_us"] <= latency["p999_us"]
     mount.unmount()
 

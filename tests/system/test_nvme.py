@@ -1,5 +1,6 @@
 """NVMe passthrough, against a real driver and an emulated drive in a QEMU guest."""
 
+import itertools
 import struct
 
 import pytest
@@ -59,15 +60,46 @@ def test_programs_over_passthrough(lab, guest, lba, block_size, limit_kib):
     assert_kernel_agrees(lab, guest, image)
 
 
+def test_iopoll_and_sqpoll(lab, guest):
+    image = lab.image()
+    payload = give_payload(guest)
+    script = """
+        for mode in iopoll sqpoll; do
+            for backend in nvme uring; do
+                name=$mode-$backend
+                mount_volume /dev/nvme0n1 -o poll=$mode,backend=$backend
+                dd if=payload of=$mnt/$name bs=256k oflag=direct conv=fsync status=none
+                unmount_volume $name-write.json
+                mount_volume /dev/nvme0n1 -o poll=$mode,backend=$backend
+                cmp payload $mnt/$name
+                unmount_volume $name-read.json
+            done
+        done
+    """
+    guest.run(image, script, tags=8)
+    for mode, backend in itertools.product(["iopoll", "sqpoll"], ["nvme", "uring"]):
+        for work in ("write", "read"):
+            stats = guest.json(f"{mode}-{backend}-{work}.json")
+            counters = stats["counters"]
+            assert (stats["poll"], stats["backend"]) == (mode, backend)
+            assert stats["fixed_buffers"] is True
+            assert counters["device_errors"] == 0
+            plain = counters["device_reads"] + counters["device_writes"]
+            assert counters["device_polled_commands"] >= plain - counters["device_fua_writes"]
+        assert_stored(lab, image, f"{mode}-{backend}", payload)
+
+
 def test_linux_6_1_does_without_registered_buffers_and_the_ring_transport(lab, guest):
     image = lab.image(300 * MIB)
     script = """
         uname -r >release
         refused uring "$BUILD/aiosfs" /dev/ng0n1 $mnt -o transport=uring
+        refused iopoll "$BUILD/aiosfs" /dev/ng0n1 $mnt -o poll=iopoll
     """
     guest.run(image, script + PROGRAMS, kernel="6.1")
     assert guest.text("release").startswith("6.1.")
     assert "uring" in guest.text("uring")
+    assert "poll=iopoll" in guest.text("iopoll")
     stats = assert_passthrough(guest)
     assert stats["fixed_buffers"] is False
     assert stats["transport"] == "dev"

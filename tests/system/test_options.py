@@ -29,6 +29,7 @@ DAY_NS = 86_400 * 10**9
         ("fixedbufs=off", "fixed_buffers", False),
         ("poll=hybrid", "poll", "hybrid"),
         ("poll=off", "poll", "off"),
+        ("poll=sqpoll", "poll", "sqpoll"),
         ("commit_mode=overlap", "commit_mode", "overlap"),
         ("commit_mode=serial", "commit_mode", "serial"),
     ],
@@ -48,6 +49,21 @@ def test_the_automatic_transport_is_the_ring_when_offered(lab, options):
     mount = lab.mount_as_given(lab.image(), options)
     assert mount.stats()["transport"] == expected
     mount.unmount()
+
+
+@pytest.mark.parametrize(
+    ("is_device", "options", "cause"),
+    [
+        (False, "poll=iopoll", "image"),
+        (True, "poll=iopoll", "no poll queues"),
+        (True, "poll=sqpoll,backend=sync", "backend=sync"),
+    ],
+)
+def test_a_poll_mode_that_the_source_cannot_do_is_refused(lab, is_device, options, cause):
+    image = lab.image()
+    message = lab.refusal(lab.loop(image) if is_device else image, "-o", options)
+    assert options.split(",")[0] in message
+    assert cause in message
 
 
 def test_an_image_on_tmpfs_gets_the_sync_back_end(lab):
