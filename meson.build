@@ -100,6 +100,7 @@ core_sources = files(
   'src/dir/list.c',
   'src/file/flusher.c',
   'src/file/read.c',
+  'src/file/readahead.c',
   'src/file/resize.c',
   'src/file/sync.c',
   'src/file/write.c',
@@ -155,6 +156,23 @@ executable(
   include_directories: includes,
   link_with: base,
   install: true,
+)
+
+compare_package_parent = get_option('datadir') / 'aiosfs'
+install_subdir(
+  'tools/compare/aiosfs_compare',
+  install_dir: compare_package_parent,
+  exclude_directories: '__pycache__',
+)
+configure_file(
+  input: 'tools/compare/aiosfs-compare.in',
+  output: 'aiosfs-compare',
+  configuration: {
+    'PACKAGE_PARENT': compare_package_parent,
+    'PREFIX': get_option('prefix'),
+    'SOURCE': meson.project_source_root(),
+  },
+  install_dir: get_option('bindir'),
 )
 
 if get_option('tests')

@@ -1,0 +1,239 @@
+"""aiosfs-compare runs, guards devices and cleans up. Nothing here judges a speed."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+from xml.etree import ElementTree
+
+import pytest
+
+from aiosfs_compare.bench import check_evidence
+from aiosfs_compare.devices import Traffic
+from aiosfs_compare.job import Outcome
+from aiosfs_compare.results import Ratio, Sample, ratio_of, verdict_on
+from aiosfs_compare.shell import CompareError
+from harness.host import BUILD, MIB, NOBODY, mounts, run, wait_until
+
+COMPARE = BUILD / "aiosfs-compare"
+BRIEFLY = ("--rounds", "1", "--seconds", "0.05", "--size", "128M")
+PEERS = ["ext4", "aiosfs", "fuse2fs"]
+
+
+@pytest.fixture
+def folder(lab, monkeypatch):
+    """The current folder, and the place for the command's scratch files."""
+    path = lab.new_folder("compare")
+    monkeypatch.chdir(path)
+    monkeypatch.setenv("TMPDIR", str(path))
+    return path
+
+
+def compare(*arguments, status=0, program=(COMPARE,)):
+    result = run(*program, *BRIEFLY, *arguments, check=False, timeout=400)
+    assert result.returncode == status, result.stdout + result.stderr
+    return result
+
+
+def report_in(folder):
+    return json.loads((folder / "aiosfs-compare.json").read_text())
+
+
+def rows(result):
+    return {row["system"]: row for row in result["rows"]}
+
+
+def assert_nothing_left(folder):
+    assert not list(folder.glob("*.aiosfs-compare"))
+    assert not [root for root in mounts() if root.is_relative_to(folder)]
+    assert str(folder) not in run("losetup", "--list").stdout
+
+
+def test_table_json_and_page_agree(folder):
+    result = compare("--only", "append-fsync-4k", "--scratch", folder, "--svg", "chart.svg")
+    report, page = report_in(folder), (folder / "aiosfs-compare.html").read_text()
+    assert [each["device"] for each in report["results"]] == ["fast", "disk"]
+    assert report["left_out"] == []
+    for each in report["results"]:
+        found = rows(each)
+        assert list(found) == ["ext4", "ext4 fast_commit", "aiosfs", "fuse2fs"]
+        ours = found["aiosfs"]
+        assert ours["ratio"]["median"] == pytest.approx(
+            ours["rates"][0] / found["ext4"]["rates"][0]
+        )
+        assert ours["figures"]["p50_us"] <= ours["figures"]["p99_us"]
+        assert ours["figures"]["flushes_per_op"] > 0.5
+    for text in (result.stdout, page):
+        for fact in (os.uname().release, "loop device", "back end uring", "transport dev"):
+            assert fact in text
+        assert f"{ours['ratio']['median']:.2f}" in text or ours["ratio"]["median"] < 0.1
+    chart = (folder / "chart.svg").read_text()
+    assert chart in page
+    assert len(ElementTree.fromstring(chart).findall("{*}rect")) == 1 + 2 * 3
+    assert "src=" not in page
+    assert "href=" not in page
+    assert_nothing_left(folder)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "randread-4k-2t seqread warmread libaio-32 io_uring-32 overwrite-fdatasync-4k-2t",
+        "everyday varmail-2t",
+        "readrandom-2t fillsync-2t",
+        "oltp-insert-2t",
+    ],
+)
+def test_each_kind_of_job_runs(folder, names):
+    compare("--device", "fast", *(f"--only={name}" for name in names.split()))
+    results = report_in(folder)["results"]
+    assert set(names.split()) <= {each[key] for each in results for key in ("workload", "group")}
+    for each in results:
+        for system in ("ext4", "aiosfs"):
+            assert rows(each)[system]["figures"]["rate"] > 0
+
+
+def test_the_studies_switch_what_they_say(folder):
+    result = compare("--device", "fast", "--only", "ablation-read-4k", "--only", "poll-read")
+    ablation, polling = report_in(folder)["results"]
+    first, *steps = ablation["rows"][1:]
+    assert (first["setup"]["backend"], first["setup"]["poll"]) == ("sync", "off")
+    assert [step["setup"]["fixed_buffers"] for step in steps] == [False] * 5 + [True]
+    assert all(step["verdict"] and step["figures"]["submit_us"] > 0 for step in steps)
+    assert [row["setup"]["poll"] for row in polling["rows"][1:]] == ["off", "hybrid", "sqpoll"]
+    assert "Left out: aiosfs poll=iopoll" in result.stdout
+
+
+def test_a_gain_within_the_noise_is_no_gain():
+    def samples(*rates):
+        return [Sample({"rate": rate}, {}) for rate in rates]
+
+    assert ratio_of(samples(20, 300, 8), samples(10, 100, 2)) == Ratio(3, 2, 4)
+    assert verdict_on(Ratio(1.10, 0.99, 1.2)) == "gains nothing"
+    assert verdict_on(Ratio(1.01, 1.01, 1.01)) == "gains nothing"
+    assert verdict_on(Ratio(1.10, 1.05, 1.2)) == "gains 10%"
+    assert verdict_on(Ratio(0.80, 0.70, 0.9)) == "loses 20%"
+
+
+def test_a_run_that_the_device_did_not_see_is_no_result():
+    traffic = Traffic(reads=10, read_bytes=40960, writes=10, written_bytes=40960, flushes=10)
+    check_evidence(Outcome(10, 1, least_read_bytes=40960, least_writes=10), traffic)
+    with pytest.raises(CompareError, match="not cold"):
+        check_evidence(Outcome(20, 1, least_read_bytes=81920), traffic)
+    with pytest.raises(CompareError, match="not durable"):
+        check_evidence(Outcome(20, 1, least_writes=20), traffic)
+
+
+def test_a_failure_of_aiosfs_is_the_commands_failure(folder):
+    result = compare("--device", "fast", "--only", "creates", "-o", "ro", status=1)
+    assert "FAILED: aiosfs in creates" in result.stdout
+    assert_nothing_left(folder)
+
+
+def refusal(*arguments, status=1):
+    lines = compare("--only", "seqwrite", *arguments, status=status).stderr.splitlines()
+    assert len(lines) == 1, lines
+    return lines[0]
+
+
+def test_a_device_is_overwritten_only_if_blank_or_named_twice(lab, folder):
+    image = lab.image(128 * MIB)
+    device, other = lab.loop(image), lab.loop(lab.image())
+    before = image.digest()
+    assert f"holds ext4; to destroy all that is on it, add --erase {device}" in refusal(
+        "--device", device
+    )
+    assert "--erase names" in refusal("--device", device, "--erase", other)
+    assert "too small" in refusal("--device", other, "--erase", other)
+    assert "not a block device" in refusal("--device", image)
+    assert "--erase needs" in refusal("--erase", device, status=2)
+    with lab.kernel(device, "ro"):
+        assert "mounted" in refusal("--device", device, "--erase", device)
+    mount = lab.mount(device, "ro")
+    assert "mounted" in refusal("--device", device, "--erase", device)
+    mount.unmount()
+    assert image.digest() == before
+
+    compare("--only", "seqwrite", "--device", device, "--erase", device)
+    # It was left blank.
+    compare("--only", "seqwrite", "--device", device)
+    assert list(rows(report_in(folder)["results"][0])) == PEERS
+
+
+@pytest.mark.usefixtures("folder")
+def test_bad_usage_is_refused_before_any_work():
+    assert "did you mean untar" in refusal("--only", "untra", status=2)
+    assert "cannot write" in refusal("--json", "absent/out.json", status=2)
+    assert "--rounds" in refusal("--rounds", "0", status=2)
+
+
+@pytest.mark.parametrize(("kind", "name"), [("ext4", "varmail-2t"), ("fuse.aiosfs", "fillsync-1t")])
+def test_ctrl_c_leaves_nothing_behind(folder, kind, name):
+    def is_busy():
+        return any(
+            root.is_relative_to(folder) and entry["type"] == kind
+            for root, entry in mounts().items()
+        )
+
+    command = [COMPARE, *BRIEFLY, "--device=disk", f"--scratch={folder}", f"--only={name}"]
+    with subprocess.Popen([*command, "--seconds=2"], process_group=0) as process:
+        try:
+            wait_until(is_busy, "a measurement", 100)
+            with pytest.raises(subprocess.TimeoutExpired):
+                process.wait(0.5)
+        finally:
+            os.killpg(process.pid, signal.SIGINT)
+        assert process.wait(60) == 130
+    assert_nothing_left(folder)
+    assert str(folder) not in run("ps", "-ewwo", "args").stdout
+
+
+def test_installed_and_without_root_it_compares_with_fuse2fs(folder):
+    run("meson", "install", "-C", BUILD, "--no-rebuild", "--destdir", folder / "staged")
+    (program,) = folder.glob("staged/**/bin/aiosfs-compare")
+    shutil.chown(folder, NOBODY)
+    nodes = folder / "nodes"
+    nodes.mkdir()
+    # Users' machines let everyone open /dev/fuse.
+    script = f"""
+        mount -t tmpfs nodes {nodes} && mknod -m 666 {nodes}/fuse c 10 229 &&
+        mount --bind {nodes}/fuse /dev/fuse &&
+        exec setpriv --reuid={NOBODY} --regid={NOBODY} --clear-groups /usr/bin/python3 "$0" "$@"
+    """
+    unprivileged = ("unshare", "--mount", "sh", "-c", script, program)
+    result = compare("--device", "fast", "--only", "untar", program=unprivileged)
+    (untar,) = report_in(folder)["results"]
+    assert (list(rows(untar)), untar["baseline"]) == (["aiosfs", "fuse2fs"], "fuse2fs")
+    assert "Left out: ext4 in untar: kernel mounts and loop devices need root" in result.stdout
+
+
+def test_a_missing_program_is_named(folder, monkeypatch):
+    links = folder / "programs"
+    links.mkdir()
+    for name in ("python3", "stat", "mount", "umount", "losetup"):
+        (links / name).symlink_to(shutil.which(name, path="/usr/bin:/usr/sbin"))
+    monkeypatch.setenv("PATH", str(links))
+    result = compare("--device", "fast", "--only", "randread-4k", "--only", "seqwrite")
+    assert "fio is missing; install fio" in result.stdout
+    assert "fuse2fs is missing" in result.stdout
+    assert [each["workload"] for each in report_in(folder)["results"]] == ["seqwrite"]
+
+
+def test_an_nvme_drive_gets_passthrough_and_emulation_gets_no_ratio(lab, guest):
+    script = f"""
+        compare=("$BUILD/aiosfs-compare" {" ".join(BRIEFLY)} --only seqwrite --device /dev/ng0n1)
+        refused refusal "${{compare[@]}}"
+        "${{compare[@]}}" --erase /dev/nvme0n1 >table
+    """
+    guest.run(lab.image(128 * MIB), script)
+    assert "holds ext4" in guest.text("refusal")
+    report = guest.json("aiosfs-compare.json")
+    found = rows(report["results"][0])
+    assert list(found) == PEERS
+    assert found["aiosfs"]["setup"]["backend"] == "nvme"
+    assert found["aiosfs"]["figures"]["written_bytes_per_op"] >= MIB
+    assert report["emulated"] is True
+    assert all(row["ratio"] is None for row in found.values())
+    for name in ("table", "aiosfs-compare.html"):
+        assert "EMULATED" in guest.text(name)

@@ -1,0 +1,1 @@
+"""Measures aiosfs beside kernel ext4 and fuse2fs."""

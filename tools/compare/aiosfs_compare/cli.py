@@ -1,0 +1,161 @@
+"""Runs the plan, and writes the report."""
+
+import argparse
+import json
+import os
+import re
+import shlex
+import shutil
+import signal
+import sys
+import tempfile
+import time
+from contextlib import AbstractContextManager
+from dataclasses import asdict
+from pathlib import Path
+
+from . import devices
+from .arguments import Plan, list_workloads, make_plan, parse_arguments
+from .bench import Bench
+from .catalogue import DEVICES, Workload
+from .chart import ratio_chart
+from .job import Setting
+from .page import as_html
+from .progress import Progress
+from .results import Omission, Report, summarise
+from .shell import MIB, STOP_SIGNALS, CompareError, UnavailableError, require, run
+from .table import as_text
+
+EXIT_FAILED, EXIT_INTERRUPTED = 1, 130
+
+
+def find_in(text: str, pattern: str) -> str:
+    found = re.search(pattern, text)
+    return found[1] if found else "unknown"
+
+
+def new_report(arguments: argparse.Namespace, programs: Path) -> Report:
+    versions = {}
+    for program, flag in ((programs / "aiosfs", "-V"), ("mke2fs", "-V"), ("fio", "-v")):
+        if shutil.which(program):
+            name = Path(program).name.replace("mke2fs", "e2fsprogs")
+            versions[name] = find_in(run(program, flag), r"(\d+\.[\d.]+)")
+    return Report(
+        command=shlex.join(["aiosfs-compare", *sys.argv[1:]]),
+        date=time.strftime("%Y-%m-%d"),
+        kernel=os.uname().release,
+        cpus=len(os.sched_getaffinity(0)),
+        cpu_model=find_in(Path("/proc/cpuinfo").read_text(), r"model name\s*: (.*)"),
+        memory_mib=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // MIB,
+        versions=versions,
+        rounds=arguments.rounds,
+        seconds=arguments.seconds,
+    )
+
+
+class Comparison:
+    def __init__(self, arguments: argparse.Namespace, programs: Path, plan: Plan) -> None:
+        self.arguments = arguments
+        self.programs = programs
+        self.plan = plan
+        self.report = new_report(arguments, programs)
+        self.progress = Progress(sum(map(self.steps, plan.values())))
+
+    def steps(self, workloads: list[Workload]) -> int:
+        return sum(len(each.systems) for each in workloads) * (self.report.rounds + 1)
+
+    def open_device(self, name: str) -> AbstractContextManager[devices.Device]:
+        arguments = self.arguments
+        if name in DEVICES:
+            folder = arguments.scratch or Path("/var/tmp")
+            return devices.scratch_device(name, folder, arguments.size)
+        path = devices.check_real_device(Path(name), arguments.erase)
+        return devices.real_device(path, arguments.size)
+
+    def try_workload(self, bench: Bench, workload: Workload) -> None:
+        trial = bench.try_workload(workload, self.report.rounds, self.progress.step)
+        if trial.samples:
+            self.report.results.append(summarise(workload, bench.device, trial.samples))
+        for system, error in trial.problems.items():
+            # A peer that fails is only missing; aiosfs failing is a failure of ours.
+            is_failure = system.kind == "aiosfs" and not isinstance(error, UnavailableError)
+            self.report.leave_out(Omission(system.label, str(error), is_failure), workload.name)
+
+    def run_on(self, name: str, folder: Path) -> None:
+        with self.open_device(name) as device:
+            self.report.devices[device.name] = device.description
+            self.report.emulated |= device.is_emulated
+            setting = Setting(folder / "mnt", folder, self.arguments.seconds, device.volume_bytes)
+            bench = Bench(device, setting, self.programs, ",".join(self.arguments.options))
+            for workload in self.plan[name]:
+                self.try_workload(bench, workload)
+
+    def run(self) -> None:
+        # Not a TemporaryDirectory, which would empty a volume that refused to unmount.
+        folder = Path(tempfile.mkdtemp(".aiosfs-compare")).resolve()
+        try:
+            (folder / "mnt").mkdir()
+            for name, workloads in self.plan.items():
+                try:
+                    self.run_on(name, folder)
+                except UnavailableError as error:
+                    self.progress.skip(self.steps(workloads))
+                    for workload in workloads:
+                        self.report.leave_out(Omission(name, str(error), False), workload.name)
+        finally:
+            self.progress.clear()
+            (folder / "mnt").rmdir()
+            shutil.rmtree(folder)
+
+
+def publish(report: Report, arguments: argparse.Namespace) -> None:
+    print(as_text(report))
+    if not report.results:
+        return
+    arguments.json.write_text(json.dumps(asdict(report), indent=1) + "\n")
+    arguments.html.write_text(as_html(report), encoding="utf-8")
+    if arguments.svg:
+        arguments.svg.write_text(ratio_chart(report.results), encoding="utf-8")
+    print(f"Wrote {arguments.json} and {arguments.html}")
+
+
+def interrupt_once(*_: object) -> None:
+    """A second Ctrl-C must not cut the clean-up short."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda *_: None)
+    raise KeyboardInterrupt
+
+
+def compare(arguments: argparse.Namespace, programs: Path) -> int:
+    os.environ["PATH"] += ":/usr/sbin:/sbin"
+    os.environ["LC_ALL"] = "C"
+    require("mke2fs", "e2fsprogs")
+    require(str(programs / "aiosfs"), "it beside aiosfs-compare")
+    comparison = Comparison(arguments, programs, make_plan(arguments))
+    report = comparison.report
+    try:
+        comparison.run()
+    except KeyboardInterrupt:
+        report.interrupted = True
+    publish(report, arguments)
+    if report.interrupted:
+        return EXIT_INTERRUPTED
+    has_failed = not report.results or any(each.is_failure for each in report.left_out)
+    return EXIT_FAILED if has_failed else 0
+
+
+def main(programs: Path) -> int:
+    """`programs` is the folder that holds aiosfs and aiosctl."""
+    arguments = parse_arguments()
+    if arguments.list:
+        list_workloads()
+        return 0
+    for number in STOP_SIGNALS:
+        signal.signal(number, interrupt_once)
+    try:
+        return compare(arguments, programs)
+    except (CompareError, OSError) as error:
+        print(f"aiosfs-compare: {error}", file=sys.stderr)
+        return EXIT_FAILED
+    except KeyboardInterrupt:
+        return EXIT_INTERRUPTED

@@ -1,0 +1,110 @@
+"""The report in words and columns, for the terminal and for the page."""
+
+import textwrap
+
+from .results import Report, Result, Row
+
+EMULATED = "EMULATED DRIVE: this run tests the path. Its timings are not results."
+NO_JOURNAL = "fuse2fs writes no journal, so its syncs promise less than the others'."
+COLUMNS = {
+    "p50 µs": "p50_us",
+    "p99 µs": "p99_us",
+    "CPU µs/op": "cpu_us_per_op",
+    "daemon MiB": "daemon_memory_mib",
+}
+
+
+def figure(value: float | None) -> str:
+    if value is None:
+        return ""
+    return f"{value:,.0f}" if value >= 100 else f"{value:.1f}" if value >= 1 else f"{value:.2f}"
+
+
+def ratio_text(ratio: float) -> str:
+    return f"{ratio:.2f}" if ratio >= 0.095 else f"{ratio:.3f}"
+
+
+def heading(result: Result) -> str:
+    return f"{result.title}, on {result.device}"
+
+
+def is_study(result: Result) -> bool:
+    return result.group == "ablation"
+
+
+def cells(result: Result, row: Row) -> list[str]:
+    ratio = row.ratio
+    rate = row.figures["rate"]
+    line = [
+        row.system,
+        figure(rate),
+        f"±{(max(row.rates) - min(row.rates)) / 2 / rate:.0%}",
+        f"{ratio_text(ratio.median)}x" if ratio else "",
+        f"{ratio_text(ratio.least)}-{ratio_text(ratio.most)}" if ratio else "",
+        *(figure(row.figures.get(key)) for key in COLUMNS.values()),
+    ]
+    if is_study(result):
+        line += [figure(row.figures.get("submit_us")), row.verdict or ""]
+    return line
+
+
+def grid(result: Result) -> list[list[str]]:
+    titles = ["", result.unit, "spread", f"vs {result.baseline}", "range", *COLUMNS]
+    if is_study(result):
+        titles += ["to submit µs", "this step"]
+    return [titles, *(cells(result, row) for row in result.rows)]
+
+
+def setups(report: Report, device: str) -> list[str]:
+    pairs = {
+        f"back end {row.setup['backend']}, transport {row.setup['transport']}": None
+        for result in report.results
+        for row in result.rows
+        if result.device == device and row.setup
+    }
+    return list(pairs)
+
+
+def conditions(report: Report) -> list[str]:
+    lines = [
+        f"Linux {report.kernel}; {report.cpus} CPUs, {report.cpu_model}; {report.memory_mib} MiB",
+        ", ".join(f"{name} {version}" for name, version in report.versions.items()),
+        f"{report.command}: medians of {report.rounds} rounds after a discarded one, {report.date}",
+    ]
+    for name, description in report.devices.items():
+        lines.append(
+            f"{name}: {description}. aiosfs: {'; '.join(setups(report, name)) or 'not run'}"
+        )
+    return lines
+
+
+def caveats(report: Report) -> list[str]:
+    lines = []
+    if any(row.kind == "fuse2fs" for result in report.results for row in result.rows):
+        lines.append(NO_JOURNAL)
+    for omission in report.left_out:
+        names = list(dict.fromkeys(omission.workloads))
+        where = ", ".join(names) if len(names) <= 4 else f"{len(names)} workloads"
+        what = "FAILED" if omission.is_failure else "Left out"
+        lines.append(f"{what}: {omission.system} in {where}: {omission.reason}")
+    if report.interrupted:
+        lines.append("Interrupted: later workloads did not run.")
+    return lines
+
+
+def as_text(report: Report) -> str:
+    banner = [EMULATED, ""] if report.emulated else []
+    lines = [*banner, *conditions(report)]
+    grids = [grid(result) for result in report.results]
+    widths: dict[int, int] = {}
+    for line in (line for each in grids for line in each):
+        for column, cell in enumerate(line):
+            widths[column] = max(widths.get(column, 0), len(cell))
+    for result, rows in zip(report.results, grids, strict=True):
+        lines += ["", heading(result) + " (emulated)" * report.emulated]
+        for label, *rest in rows:
+            padded = (cell.rjust(widths[column]) for column, cell in enumerate(rest, 1))
+            lines.append("  ".join(["", label.ljust(widths[0]), *padded]).rstrip())
+    lines.append("")
+    lines += (textwrap.fill(line, 100, subsequent_indent="  ") for line in caveats(report))
+    return "\n".join(lines)
