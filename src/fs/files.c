@@ -84,7 +84,9 @@ int fs_read(struct fs *fs, struct fs_file *file, uint64_t offset, size_t bytes, 
 static int begin_content_change(struct fs *fs, const struct caller *caller, struct inode *inode,
                                 bool stamps_times)
 {
-    if (fs_is_read_only(fs))
+    /* The kernel's pages were accepted earlier, so they are taken for as long as can be. */
+    bool can_commit = fs->volume.journal && !journal_is_aborted(fs->journal);
+    if (caller->is_page_cache ? !can_commit : fs_is_read_only(fs))
         return -EROFS;
     bool is_refused = has_flags(inode, EXT2_IMMUTABLE_FL) && !caller->is_page_cache;
     int err = is_refused ? -EPERM : drop_privileges(fs, caller, inode);

@@ -66,7 +66,7 @@ static bool wait_for_lull(struct fs *fs)
         seen = fs->changes;
         if (!chore_wait(&fs->housekeeper, min_u64(deadline_ns, monotonic_ns() + IDLE_NS)))
             return false;
-    } while (fs->changes != seen && monotonic_ns() < deadline_ns);
+    } while (fs->changes != seen && monotonic_ns() < deadline_ns && !fs_is_read_only(fs));
     return true;
 }
 
@@ -76,9 +76,11 @@ void housekeeper_main(void *argument)
     while (chore_wait(&fs->housekeeper, NO_DEADLINE) &&
            (fs_is_read_only(fs) || wait_for_lull(fs))) {
         fs->housekeeper_is_awake = false;
+        /* Damage during the sync gets another turn, which covers what was accepted meanwhile. */
+        bool must_panic = fs->config.errors == ERRORS_PANIC && fs_is_read_only(fs);
         fs_sync(fs);
         fs_record_errors(fs);
-        if (fs->config.errors == ERRORS_PANIC && fs_is_read_only(fs)) {
+        if (must_panic) {
             log_line("%s: stopping, because of errors=panic", fs->device->path);
             _exit(EXIT_FAILURE);
         }

@@ -1,6 +1,7 @@
 """Damaged metadata gives an error and a log line, never a crash, and is not made worse."""
 
 import errno
+import mmap
 import os
 import random
 import re
@@ -9,8 +10,8 @@ from contextlib import suppress
 import pytest
 
 from harness import samples, tree
-from harness.calls import assert_holds, fails_with, fsync_path
-from harness.host import run
+from harness.calls import assert_holds, fails_with, fsync_path, opened_across_crash
+from harness.host import run, wait_until
 
 BLOCK = 4096
 DAMAGE = (errno.EUCLEAN, errno.EBADMSG, errno.EIO)
@@ -162,6 +163,39 @@ def test_what_was_accepted_before_the_damage_is_kept(lab, image, policy):
     with lab.kernel(image) as root:
         assert_holds(root / "accepted", b"accepted")
     assert "error" in image.header()["Filesystem state"]
+
+
+def test_pages_that_the_kernel_holds_are_still_written_after_damage(lab, image):
+    image.flip(inode_offset(image, "plain") + 0x10)
+    mount = lab.mount(image)
+    with (mount.root / "healthy").open("r+b") as file, mmap.mmap(file.fileno(), 0) as pages:
+        pages[:] = b"changed"
+        with fails_with(*DAMAGE):
+            (mount.root / "plain").stat()
+        pages.flush()
+    stop(mount)
+    with lab.kernel(image, "ro") as root:
+        assert_holds(root / "healthy", b"changed")
+
+
+def test_a_writer_that_keeps_trying_does_not_put_off_the_panic(lab, image):
+    image.flip(inode_offset(image, "plain") + 0x10)
+    mount = lab.mount(image, "errors=panic,commit=600")
+    with opened_across_crash(mount.root / "busy") as fd:
+
+        def write_and_look():
+            with suppress(OSError):
+                os.write(fd, b"x")
+            return mount.has_exited()
+
+        for _ in range(100):
+            write_and_look()
+        with fails_with(*DAMAGE, errno.ECONNABORTED):
+            (mount.root / "plain").stat()
+        wait_until(write_and_look, "the panic", 10)
+    mount.detach()
+    with lab.kernel(image) as root:
+        assert_holds(root / "busy", b"x" * 100)
 
 
 def test_indirect_blocks_are_refused_with_a_remedy_that_works(lab):
