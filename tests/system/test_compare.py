@@ -14,7 +14,7 @@ from aiosfs_compare.devices import Traffic
 from aiosfs_compare.job import Outcome
 from aiosfs_compare.results import Ratio, Sample, ratio_of, verdict_on
 from aiosfs_compare.shell import CompareError
-from harness.host import BUILD, MIB, NOBODY, mounts, run, wait_until
+from harness.host import AIOSCTL, BUILD, MIB, NOBODY, mounts, run, wait_until
 
 COMPARE = BUILD / "aiosfs-compare"
 BRIEFLY = ("--rounds", "1", "--seconds", "0.05", "--size", "128M")
@@ -189,6 +189,29 @@ def test_ctrl_c_leaves_nothing_behind(folder, kind, name):
     assert str(folder) not in run("ps", "-ewwo", "args").stdout
 
 
+def test_ctrl_c_works_while_a_daemon_hangs(folder):
+    def our_mounts():
+        table = mounts()
+        return [r for r in table if r.is_relative_to(folder) and table[r]["type"] == "fuse.aiosfs"]
+
+    command = [COMPARE, *BRIEFLY, "--device=fast", "--only=append-fsync-4k", "--seconds=2"]
+    with subprocess.Popen(command) as process:
+        try:
+            wait_until(our_mounts, "a measurement", 100)
+            stats = {"counters": {"commits": 0}}
+            while stats["counters"]["commits"] < 5:
+                stats = json.loads(run(AIOSCTL, "stats", *our_mounts(), "--json").stdout)
+            os.kill(stats["pid"], signal.SIGSTOP)
+        finally:
+            process.send_signal(signal.SIGINT)
+        try:
+            assert process.wait(30) == 130
+        except subprocess.TimeoutExpired:
+            os.kill(stats["pid"], signal.SIGKILL)
+            raise
+    assert_nothing_left(folder)
+
+
 def test_installed_and_without_root_it_compares_with_fuse2fs(folder):
     run("meson", "install", "-C", BUILD, "--no-rebuild", "--destdir", folder / "staged")
     (program,) = folder.glob("staged/**/bin/aiosfs-compare")
@@ -224,10 +247,17 @@ def test_an_nvme_drive_gets_passthrough_and_emulation_gets_no_ratio(lab, guest):
     script = f"""
         compare=("$BUILD/aiosfs-compare" {" ".join(BRIEFLY)} --only seqwrite --device /dev/ng0n1)
         refused refusal "${{compare[@]}}"
+        # As in a container that was given the drive under another's name.
+        mv /dev/ng0n1 /dev/ng7n1
+        compare[-1]=/dev/ng7n1
+        refused renamed "${{compare[@]}}"
+        mv /dev/ng7n1 /dev/ng0n1
+        compare[-1]=/dev/ng0n1
         "${{compare[@]}}" --erase /dev/nvme0n1 >table
     """
     guest.run(lab.image(128 * MIB), script)
     assert "holds ext4" in guest.text("refusal")
+    assert "/dev/ng7n1 holds ext4" in guest.text("renamed")
     report = guest.json("aiosfs-compare.json")
     found = rows(report["results"][0])
     assert list(found) == PEERS

@@ -4,14 +4,14 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from .catalogue import Workload
 from .devices import Device, Traffic
 from .job import Job, Outcome, Setting
 from .results import Sample
-from .shell import CompareError, require, run
+from .shell import CompareError, interrupted, require, run, watchdog
 from .systems import AIOSFS, EXT4, Mount, System, check_available, mounted
 
 SETUP_KEYS = ("backend", "transport", "poll", "commit_mode", "workers", "fixed_buffers")
@@ -79,24 +79,25 @@ class Bench:
         self.prepare_volume(job, system)
         contents, self.contents = self.contents, None
         with self.mounted(system) as mount:
-            before, busy_before = mount.traffic(), busy_seconds()
+            before, busy_before = mount.traffic(mount.stats()), busy_seconds()
             outcome = job.run(self.setting)
-            busy = busy_seconds() - busy_before
-            after, stats, memory_kib = mount.traffic(), mount.stats(), mount.peak_memory_kib()
-            began = time.perf_counter()
+            ended, busy_after = time.perf_counter(), busy_seconds()
+            stats, memory_kib = mount.stats(), mount.peak_memory_kib()
+            after = mount.traffic(stats)
             mount.unmount()
-            unmount_seconds = time.perf_counter() - began
+            if job.is_timed_through_unmount:
+                outcome = replace(outcome, seconds=outcome.seconds + time.perf_counter() - ended)
+                busy_after = busy_seconds()
         self.contents = contents
         traffic = after.since(before) if after and before else None
         if traffic:
             check_evidence(outcome, traffic)
-        seconds = outcome.seconds + unmount_seconds * job.is_timed_through_unmount
         count = outcome.operations
         figures = {
-            "rate": count / seconds,
+            "rate": count / outcome.seconds,
             "p50_us": outcome.p50_us,
             "p99_us": outcome.p99_us,
-            "cpu_us_per_op": busy * 1e6 / count,
+            "cpu_us_per_op": (busy_after - busy_before) * 1e6 / count,
             "daemon_memory_mib": memory_kib and memory_kib / 1024,
         }
         if traffic and not job.is_timed_through_unmount:
@@ -115,7 +116,8 @@ class Bench:
         for program, package in job.programs.items():
             require(program, package)
         try:
-            sample = self.measure(job, system)
+            with watchdog():
+                sample = self.measure(job, system)
         except OSError as error:
             raise CompareError(str(error)) from error
         if is_last and system.kind == "aiosfs":
@@ -134,6 +136,8 @@ class Bench:
                 try:
                     sample = self.take_turn(workload.job, system, number == rounds)
                 except CompareError as error:
+                    if interrupted.is_set():
+                        raise KeyboardInterrupt from error
                     trial.problems[system] = error
                     del trial.samples[system]
                     continue

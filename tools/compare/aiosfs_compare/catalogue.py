@@ -97,10 +97,12 @@ def everyday() -> Iterator[Workload]:
 
 def one_by_one(*mechanisms: tuple[str, str]) -> tuple[System, ...]:
     """Each mechanism is a label, and the option that switches it off."""
-    labels = ["aiosfs, all off", *(f"+ {label}" for label, _ in mechanisms)]
     switches = [switch for _, switch in mechanisms]
-    steps = (System(label, "aiosfs", ",".join(switches[on:])) for on, label in enumerate(labels))
-    return (EXT4, *steps)
+    steps = [EXT4, System("aiosfs, all off", "aiosfs", ",".join(switches))]
+    for count, (label, switch) in enumerate(mechanisms, 1):
+        evidence = {"backend=sync": "backend", "fixedbufs=off": "fixed_buffers"}.get(switch, "")
+        steps.append(System(f"+ {label}", "aiosfs", ",".join(switches[count:]), evidence=evidence))
+    return tuple(steps)
 
 
 def studies() -> Iterator[Workload]:

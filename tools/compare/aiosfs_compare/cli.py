@@ -6,9 +6,7 @@ import os
 import re
 import shlex
 import shutil
-import signal
 import sys
-import tempfile
 import time
 from contextlib import AbstractContextManager
 from dataclasses import asdict
@@ -23,7 +21,7 @@ from .job import Setting
 from .page import as_html
 from .progress import Progress
 from .results import Omission, Report, summarise
-from .shell import MIB, STOP_SIGNALS, CompareError, UnavailableError, require, run
+from .shell import MIB, CompareError, UnavailableError, catch_signals, require, run
 from .table import as_text
 
 EXIT_FAILED, EXIT_INTERRUPTED = 1, 130
@@ -91,9 +89,7 @@ class Comparison:
                 self.try_workload(bench, workload)
 
     def run(self) -> None:
-        # Not a TemporaryDirectory, which would empty a volume that refused to unmount.
-        folder = Path(tempfile.mkdtemp(".aiosfs-compare")).resolve()
-        try:
+        with devices.scratch_folder() as folder:
             (folder / "mnt").mkdir()
             for name, workloads in self.plan.items():
                 try:
@@ -102,28 +98,19 @@ class Comparison:
                     self.progress.skip(self.steps(workloads))
                     for workload in workloads:
                         self.report.leave_out(Omission(name, str(error), False), workload.name)
-        finally:
-            self.progress.clear()
-            (folder / "mnt").rmdir()
-            shutil.rmtree(folder)
 
 
 def publish(report: Report, arguments: argparse.Namespace) -> None:
-    print(as_text(report))
-    if not report.results:
-        return
-    arguments.json.write_text(json.dumps(asdict(report), indent=1) + "\n")
-    arguments.html.write_text(as_html(report), encoding="utf-8")
-    if arguments.svg:
-        arguments.svg.write_text(ratio_chart(report.results), encoding="utf-8")
-    print(f"Wrote {arguments.json} and {arguments.html}")
-
-
-def interrupt_once(*_: object) -> None:
-    """A second Ctrl-C must not cut the clean-up short."""
-    for number in STOP_SIGNALS:
-        signal.signal(number, lambda *_: None)
-    raise KeyboardInterrupt
+    """The files come first, since the terminal may be gone."""
+    if report.results:
+        arguments.json.write_text(json.dumps(asdict(report), indent=1) + "\n")
+        arguments.html.write_text(as_html(report), encoding="utf-8")
+        if arguments.svg:
+            arguments.svg.write_text(ratio_chart(report.results), encoding="utf-8")
+    if report.results or report.left_out:
+        print(as_text(report))
+    if report.results:
+        print(f"Wrote {arguments.json} and {arguments.html}")
 
 
 def compare(arguments: argparse.Namespace, programs: Path) -> int:
@@ -137,7 +124,9 @@ def compare(arguments: argparse.Namespace, programs: Path) -> int:
         comparison.run()
     except KeyboardInterrupt:
         report.interrupted = True
-    publish(report, arguments)
+    finally:
+        comparison.progress.clear()
+        publish(report, arguments)
     if report.interrupted:
         return EXIT_INTERRUPTED
     has_failed = not report.results or any(each.is_failure for each in report.left_out)
@@ -150,8 +139,7 @@ def main(programs: Path) -> int:
     if arguments.list:
         list_workloads()
         return 0
-    for number in STOP_SIGNALS:
-        signal.signal(number, interrupt_once)
+    catch_signals()
     try:
         return compare(arguments, programs)
     except (CompareError, OSError) as error:

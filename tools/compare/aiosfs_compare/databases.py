@@ -118,7 +118,7 @@ class OltpInsert(Job):
             *(f"--threads={self.threads}", f"--time={max(1, round(setting.seconds))}"),
         ]
         with started(*server_command) as server:
-            server.wait_until(lambda: "ready for connections" in server.output(), "MariaDB")
+            server.wait_until(lambda: "ready for connections" in server.output())
             run(*sysbench, "prepare")
             report = run(*sysbench, "--histogram", "run")
             server.child.terminate()

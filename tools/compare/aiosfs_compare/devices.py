@@ -8,7 +8,7 @@ import shutil
 import stat
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -105,14 +105,26 @@ def write_in_full(image: Path, size: int) -> None:
 
 
 @contextmanager
+def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
+    folder = Path(tempfile.mkdtemp(".aiosfs-compare", dir=parent)).resolve()
+    try:
+        yield folder
+    finally:
+        with uninterrupted():
+            # This fails if a volume refused to unmount, which must not be emptied.
+            with suppress(FileNotFoundError):
+                (folder / "mnt").rmdir()
+            shutil.rmtree(folder)
+
+
+@contextmanager
 def scratch_device(name: str, disk_folder: Path, size: int) -> Iterator[Device]:
     parent = Path("/dev/shm") if name == "fast" else disk_folder
     host = run("stat", "--file-system", "--format=%T", parent)
     if name == "disk" and host == "tmpfs":
         raise UnavailableError(f"{parent} is in memory; give --scratch a folder on a disk")
     with ExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory(".aiosfs-compare", dir=parent))
-        image = Path(folder, "image")
+        image = stack.enter_context(scratch_folder(parent)) / "image"
         write_in_full(image, size)
         place = "a file on tmpfs" if name == "fast" else "a fully written file on disk"
         if why_no_loop_devices():
@@ -125,7 +137,7 @@ def scratch_device(name: str, disk_folder: Path, size: int) -> Iterator[Device]:
         if name == "disk" and run("losetup", "--noheadings", "--output=DIO", loop) != "1":
             raise UnavailableError(f"{parent} cannot do direct I/O; give --scratch another folder")
         how = "a loop device" if name == "fast" else "a loop device with direct I/O"
-        yield Device(name, loop, f"{how} over {place}", size)
+        yield Device(name, loop, f"{how} over {place}, {readahead_of(loop)}", size)
 
 
 def detach(loop: Path) -> None:
@@ -133,12 +145,24 @@ def detach(loop: Path) -> None:
         run("losetup", "--detach", loop)
 
 
+def block_sibling(node: Path) -> Path:
+    """By device numbers, since a container may give a node another drive's name."""
+    number = node.stat().st_rdev
+    name = Path(f"/sys/dev/char/{os.major(number)}:{os.minor(number)}").resolve().name
+    if not re.fullmatch(r"ng\d+n\d+", name):
+        return node
+    sibling = Path("/dev", name.replace("ng", "nvme"))
+    if sysfs_folder(sibling).name != sibling.name:
+        raise CompareError(f"{sibling} is not the block device of {node}; name that one instead")
+    return sibling
+
+
 def block_device_of(path: Path) -> Path:
     """The peers cannot use an NVMe namespace's ng node, and aiosfs finds it again by itself."""
     try:
         path = path.resolve(strict=True)
-        if path.is_char_device() and re.fullmatch(r"ng\d+n\d+", path.name):
-            path = path.with_name(path.name.replace("ng", "nvme"))
+        if path.is_char_device():
+            path = block_sibling(path)
         is_block_device = stat.S_ISBLK(path.stat().st_mode)
     except OSError as error:
         raise CompareError(f"cannot use {path}: {error.strerror}") from error
@@ -160,10 +184,15 @@ def unclaimed_size(path: Path) -> int:
         os.close(descriptor)
 
 
-def model_of(path: Path) -> str:
+def disk_attribute(path: Path, name: str) -> str:
     folder = sysfs_folder(path)
-    model = (folder.parent if (folder / "partition").exists() else folder) / "device/model"
-    return model.read_text().strip() if model.exists() else "no model name"
+    file = (folder.parent if (folder / "partition").exists() else folder) / name
+    return file.read_text().strip() if file.exists() else "unknown"
+
+
+def readahead_of(path: Path) -> str:
+    """It decides the peers' sequential reads."""
+    return f"readahead {disk_attribute(path, 'queue/read_ahead_kb')} KiB"
 
 
 def wipe(path: Path) -> None:
@@ -179,6 +208,8 @@ def check_real_device(given: Path, erase: Path | None) -> Path:
         raise CompareError(f"--erase names {erase}, but --device names {given}")
     if unclaimed_size(path) < SMALLEST_VOLUME_BYTES:
         raise CompareError(f"{path} is too small; it takes {SMALLEST_VOLUME_BYTES // MIB} MiB")
+    if run("losetup", "--associated", path):
+        raise CompareError(f"{path} is in use under a loop device; detach that first")
     signatures = run("wipefs", "--no-act", "--noheadings", "--output=TYPE", path).split()
     if signatures and not erase:
         raise CompareError(
@@ -192,12 +223,18 @@ def check_real_device(given: Path, erase: Path | None) -> Path:
 def real_device(path: Path, size: int) -> Iterator[Device]:
     """Takes what check_real_device() returned, and leaves it blank."""
     size = min(size, unclaimed_size(path))
-    model = model_of(path)
+    model = disk_attribute(path, "device/model")
     # "Linux" is the kernel's own NVMe target.
     is_emulated = path.name.startswith("nvme") and ("QEMU" in model or model == "Linux")
     wipe(path)
     try:
-        yield Device(path.name, path, f"{path} ({model})", size // MIB * MIB, is_emulated)
+        yield Device(
+            path.name,
+            path,
+            f"{path}, model {model}, {readahead_of(path)}",
+            size // MIB * MIB,
+            is_emulated,
+        )
     finally:
         # Had an unmount failed, this would be a live filesystem.
         unclaimed_size(path)

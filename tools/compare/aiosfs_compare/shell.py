@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -12,9 +13,13 @@ from pathlib import Path
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 TIMEOUT_S = 600
-STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
+STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
 
 Word = str | Path | int
+
+
+running: set["Process"] = set()
+interrupted = threading.Event()
 
 
 class CompareError(Exception):
@@ -30,13 +35,49 @@ def require(program: str, package: str) -> None:
         raise UnavailableError(f"{program} is missing; install {package}")
 
 
+def heeded_signals() -> list[int]:
+    """Not those that nohup and the like have set to be ignored."""
+    return [number for number in STOP_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
+
+
+def kill_all() -> None:
+    """All at once, since a program that waits for a hung daemon cannot die before it."""
+    for process in list(running):
+        process.kill()
+
+
+def interrupt_once(*_: object) -> None:
+    """A second Ctrl-C must not cut the clean-up short."""
+    if not interrupted.is_set():
+        interrupted.set()
+        kill_all()
+        raise KeyboardInterrupt
+
+
+def catch_signals() -> None:
+    for number in heeded_signals():
+        signal.signal(number, interrupt_once)
+
+
+@contextmanager
+def watchdog() -> Iterator[None]:
+    """On a thread, since a call that waits for a FUSE daemon takes no signal."""
+    timer = threading.Timer(TIMEOUT_S, kill_all)
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
 @contextmanager
 def uninterrupted() -> Iterator[None]:
     """Put off Ctrl-C until something is fully made, or fully undone."""
     pending: list[int] = []
     handlers = {
         number: signal.signal(number, lambda number, _: pending.append(number))
-        for number in STOP_SIGNALS
+        for number in heeded_signals()
     }
     try:
         yield
@@ -60,6 +101,7 @@ class Process:
             stderr=subprocess.STDOUT,
             process_group=0,
         )
+        running.add(self)
 
     def output(self) -> str:
         descriptor = self.log.fileno()
@@ -69,25 +111,14 @@ class Process:
         lines = self.output().strip().splitlines()
         return " ".join(lines[-2:]) or f"exit code {self.child.returncode}"
 
-    def wait_until(self, condition: Callable[[], bool], what: str) -> None:
-        deadline = time.monotonic() + TIMEOUT_S
+    def wait_until(self, condition: Callable[[], bool]) -> None:
         while not condition():
             if self.child.poll() is not None and not condition():
                 raise CompareError(f"{self.name} failed: {self.last_words()}")
-            if time.monotonic() > deadline:
-                raise CompareError(f"waited {TIMEOUT_S} s for {what}")
             time.sleep(0.002)
 
     def finish(self) -> str:
-        """Wait for a successful end. Not with a timeout, which would poll and blur timings."""
-        previous = signal.signal(signal.SIGALRM, lambda *_: self.kill())
-        signal.alarm(TIMEOUT_S)
-        try:
-            status = self.child.wait()
-        finally:
-            signal.alarm(0)
-            signal.signal(signal.SIGALRM, previous)
-        if status != 0:
+        if self.child.wait() != 0:
             raise CompareError(f"{self.name} failed: {self.last_words()}")
         return self.output()
 
@@ -100,6 +131,7 @@ class Process:
         self.kill()
         self.child.wait()
         self.log.close()
+        running.discard(self)
 
 
 @contextmanager

@@ -20,6 +20,8 @@ class System:
     kind: Literal["ext4", "aiosfs", "fuse2fs"]
     options: str = ""
     features: str = ""
+    # In an ablation, the key of aiosctl's report that must show this step to be in use.
+    evidence: str = ""
 
 
 EXT4 = System("ext4", "ext4")
@@ -77,7 +79,7 @@ class Mount:
     def prove(self) -> None:
         try:
             if self.daemon:
-                self.daemon.wait_until(self.answers, "the mount")
+                self.daemon.wait_until(self.answers)
         except CompareError as error:
             if UNOFFERED.search(str(error)):
                 raise UnavailableError(str(error).partition("aiosfs: ")[2]) from error
@@ -86,6 +88,9 @@ class Mount:
         if not re.fullmatch(MOUNT_TYPES[self.system.kind], found):
             raise CompareError(f"expected a mount of {self.system.kind}, and found {found}")
         stats = self.stats()
+        if stats.get(self.system.evidence) in ("sync", False):
+            found = f"{self.system.evidence}={stats[self.system.evidence]}"
+            raise UnavailableError(f"aiosfs runs with {found} here, which is no change")
         for key, _, value in (word.partition("=") for word in self.system.options.split(",")):
             if key in stats and value != "auto" and str(stats[key]) != value:
                 raise CompareError(f"asked for {key}={value}, and got {stats[key]}")
@@ -101,9 +106,8 @@ class Mount:
             return {}
         return dict(json.loads(run(self.programs / "aiosctl", "stats", self.root, "--json")))
 
-    def traffic(self) -> Traffic | None:
+    def traffic(self, stats: dict[str, Any]) -> Traffic | None:
         """The kernel's own count where there is one. Passthrough and images go past it."""
-        stats = self.stats()
         if not stats or (stats["backend"] != "nvme" and not self.device.is_image):
             return self.device.traffic()
         return Traffic(*(stats["counters"][f"device_{field}"] for field in Traffic._fields))
@@ -132,7 +136,7 @@ class Mount:
         with uninterrupted():
             # First, since that frees the programs which still wait for it.
             if self.daemon:
-                self.daemon.kill()
+                self.daemon.stop()
             if mount_type(self.root):
                 self.release(lazily=True)
 

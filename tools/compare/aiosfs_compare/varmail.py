@@ -13,7 +13,7 @@ from multiprocessing import get_context
 from pathlib import Path
 
 from .job import Job, Outcome, Setting, percentiles_us
-from .shell import KIB
+from .shell import KIB, STOP_SIGNALS
 
 FILES = 1000
 MEAN_MESSAGE_BYTES = 16 * KIB
@@ -54,7 +54,9 @@ def serve_mail(folder: Path, client: int, clients: int, seconds: float) -> list[
 
 
 def leave_signals_to_parent() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    # The pool ends its processes with this one.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
