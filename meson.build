@@ -58,6 +58,7 @@ core_sources = files(
   'src/sched/fiber.c',
   'src/sched/lock.c',
   'src/sched/ring.c',
+  'src/sched/spin.c',
   'src/sched/worker.c',
   'src/lbio_uring/backend_file.c',
   'src/lbio_uring/backend_nvme.c',

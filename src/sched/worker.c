@@ -98,17 +98,25 @@ static void sleep_until(struct worker *worker, uint64_t deadline_ns)
     worker->is_asleep = false;
 }
 
-static bool should_spin(struct worker *worker, uint64_t idle_ns)
+static bool should_spin(struct worker *worker, uint64_t now_ns, uint64_t idle_ns)
 {
     if (worker->sched->config.poll == POLL_OFF)
         return false;
     /* Nothing on it would wake us. */
     if (worker->polled_ring && !ring_is_idle(worker->polled_ring))
         return true;
+    if (!spin_is_allowed(&worker->governor, now_ns))
+        return false;
     if (worker->device_requests > 0)
         return idle_ns < SPIN_FOR_DEVICE_NS;
     return idle_ns < SPIN_FOR_REQUEST_NS && worker->poller &&
            worker->poller->is_hot(worker->poller);
+}
+
+static void spin_once(struct worker *worker, uint64_t now_ns)
+{
+    sched_yield();
+    spin_note_yield(&worker->governor, now_ns, monotonic_ns());
 }
 
 static void run_loop(struct worker *worker)
@@ -127,8 +135,8 @@ static void run_loop(struct worker *worker)
         uint64_t deadline_ns = fire_timers(worker, now_ns);
         if (worked || !TAILQ_EMPTY(&worker->ready))
             last_work_ns = now_ns;
-        else if (should_spin(worker, now_ns - last_work_ns))
-            sched_yield(); /* the client or a loop device's thread may need this CPU */
+        else if (should_spin(worker, now_ns, now_ns - last_work_ns))
+            spin_once(worker, now_ns);
         else
             sleep_until(worker, deadline_ns);
     }

@@ -4,6 +4,7 @@
 
 #include "sched/fiber.h"
 #include "sched/ring.h"
+#include "sched/spin.h"
 
 #include <pthread.h>
 
@@ -48,6 +49,7 @@ struct worker {
     struct poller *poller;
     unsigned device_requests; /* in flight */
     unsigned yield_state;
+    struct spin_governor governor;
     struct fiber_queue ready;
     struct fiber_queue timers;
     SLIST_HEAD(, fiber) idle_fibers;
