@@ -184,7 +184,10 @@ static void parse_flags(struct word *word, struct options *options)
         fs->client_owns_times = word->text[0] != 'n';
     if (is_flag(word, "kernel"))
         fuse_opt_add_arg(&options->fuse, "-oallow_other,suid,dev");
+    /* Common in fstab lines, and always so here. */
     is_flag(word, "defaults");
+    is_flag(word, "acl");
+    is_flag(word, "user_xattr");
 }
 
 /* These matter to us as well as to the kernel's mount. */

@@ -20,7 +20,7 @@ DAY_NS = 86_400 * 10**9
 @pytest.mark.parametrize(
     ("option", "key", "value"),
     [
-        ("rw", "read_only", False),
+        ("rw,defaults,acl,user_xattr", "read_only", False),
         ("workers=1", "workers", 1),
         ("workers=5", "workers", 5),
         ("backend=auto", "backend", "uring"),
