@@ -17,6 +17,7 @@ from .systems import AIOSFS, EXT4, Mount, System, check_available, mounted
 SETUP_KEYS = ("backend", "transport", "poll", "commit_mode", "workers", "fixed_buffers")
 # Requests are merged, and readahead may have fetched a little before the count began.
 EVIDENCE_SHARE = 0.9
+LOAD_SAMPLE_S = 0.3
 
 
 def busy_seconds() -> float:
@@ -25,6 +26,12 @@ def busy_seconds() -> float:
         user, nice, system, _, _, interrupts, soft_interrupts = file.readline().split()[1:8]
     ticks = sum(map(int, (user, nice, system, interrupts, soft_interrupts)))
     return ticks / os.sysconf("SC_CLK_TCK")
+
+
+def busy_cpus() -> float:
+    before = busy_seconds()
+    time.sleep(LOAD_SAMPLE_S)
+    return (busy_seconds() - before) / LOAD_SAMPLE_S
 
 
 def check_evidence(outcome: Outcome, traffic: Traffic) -> None:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from . import devices
 from .arguments import Plan, list_workloads, make_plan, parse_arguments
-from .bench import Bench
+from .bench import Bench, busy_cpus
 from .catalogue import DEVICES, Workload
 from .chart import ratio_chart
 from .job import Setting
@@ -48,6 +48,7 @@ def new_report(arguments: argparse.Namespace, programs: Path) -> Report:
         versions=versions,
         rounds=arguments.rounds,
         seconds=arguments.seconds,
+        busy_cpus=busy_cpus(),
     )
 
 

@@ -74,6 +74,8 @@ class Report:
     versions: dict[str, str]
     rounds: int
     seconds: float
+    # Kept busy by other programs, just before the run.
+    busy_cpus: float
     devices: dict[str, str] = field(default_factory=dict)
     # Timings of an emulated drive are no results, and get no ratios.
     emulated: bool = False

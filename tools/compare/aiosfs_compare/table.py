@@ -6,6 +6,7 @@ from .results import Report, Result, Row
 
 EMULATED = "EMULATED DRIVE: this run tests the path. Its timings are not results."
 NO_JOURNAL = "fuse2fs writes no journal, so its syncs promise less than the others'."
+NOTABLE_LOAD = 0.3
 COLUMNS = {
     "p50 µs": "p50_us",
     "p99 µs": "p99_us",
@@ -80,6 +81,8 @@ def conditions(report: Report) -> list[str]:
 
 def caveats(report: Report) -> list[str]:
     lines = []
+    if report.busy_cpus >= NOTABLE_LOAD:
+        lines.append(f"Other programs kept {report.busy_cpus:.1f} CPUs busy, which skews all this.")
     if any(row.kind == "fuse2fs" for result in report.results for row in result.rows):
         lines.append(NO_JOURNAL)
     for omission in report.left_out:
