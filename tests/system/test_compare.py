@@ -110,7 +110,8 @@ def test_a_gain_within_the_noise_is_no_gain():
         return [Sample({"rate": rate}, {}) for rate in rates]
 
     assert ratio_of(samples(20, 300, 8), samples(10, 100, 2)) == Ratio(3, 2, 4)
-    assert verdict_on(Ratio(1.10, 0.99, 1.2)) == "gains nothing"
+    assert verdict_on(Ratio(1.10, 0.99, 1.2)) == "unclear: +10%"
+    assert verdict_on(Ratio(1.03, 0.99, 1.2)) == "gains nothing"
     assert verdict_on(Ratio(1.01, 1.01, 1.01)) == "gains nothing"
     assert verdict_on(Ratio(1.10, 1.05, 1.2)) == "gains 10%"
     assert verdict_on(Ratio(0.80, 0.70, 0.9)) == "loses 20%"

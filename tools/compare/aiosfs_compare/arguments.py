@@ -52,7 +52,7 @@ def make_parser() -> Parser:
     add("--size", type=size, default=DEFAULT_VOLUME_BYTES, help="of the volume (default 2G)")
 
     add = parser.add_argument_group("how").add_argument
-    add("--rounds", type=int, default=3, help="that count, after a first (default 3)")
+    add("--rounds", type=int, help="that count, after a first (default 3; 7 in an ablation)")
     add("--seconds", type=float, default=0.7, help="for a timed measurement (default 0.7)")
     add("-o", dest="options", action="append", default=[], help="more mount options for aiosfs")
 
@@ -79,8 +79,10 @@ def parse_arguments() -> argparse.Namespace:
     parser = make_parser()
     arguments = parser.parse_args()
     check_names(parser, arguments.only or [])
-    if arguments.rounds < 1 or not 0.05 <= arguments.seconds <= 120:
-        parser.error("--rounds must be at least 1, and --seconds from 0.05 to 120")
+    if arguments.rounds is not None and arguments.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    if not 0.05 <= arguments.seconds <= 120:
+        parser.error("--seconds must be from 0.05 to 120")
     if arguments.erase and arguments.device in (None, *DEVICES):
         parser.error("--erase needs --device with the same drive")
     if arguments.scratch and not os.access(arguments.scratch / ".", os.W_OK | os.X_OK):

@@ -25,6 +25,8 @@ from .shell import MIB, CompareError, UnavailableError, catch_signals, require, 
 from .table import as_text
 
 EXIT_FAILED, EXIT_INTERRUPTED = 1, 130
+# Chance alone often wins three rounds out of three, so a verdict takes more.
+ROUNDS, ABLATION_ROUNDS = 3, 7
 
 
 def find_in(text: str, pattern: str) -> str:
@@ -46,7 +48,7 @@ def new_report(arguments: argparse.Namespace, programs: Path) -> Report:
         cpu_model=find_in(Path("/proc/cpuinfo").read_text(), r"model name\s*: (.*)"),
         memory_mib=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // MIB,
         versions=versions,
-        rounds=arguments.rounds,
+        rounds=arguments.rounds or ROUNDS,
         seconds=arguments.seconds,
         busy_cpus=busy_cpus(),
     )
@@ -60,8 +62,11 @@ class Comparison:
         self.report = new_report(arguments, programs)
         self.progress = Progress(sum(map(self.steps, plan.values())))
 
+    def rounds(self, workload: Workload) -> int:
+        return self.arguments.rounds or (ABLATION_ROUNDS if workload.is_ablation else ROUNDS)
+
     def steps(self, workloads: list[Workload]) -> int:
-        return sum(len(each.systems) for each in workloads) * (self.report.rounds + 1)
+        return sum(len(each.systems) * (self.rounds(each) + 1) for each in workloads)
 
     def open_device(self, name: str) -> AbstractContextManager[devices.Device]:
         arguments = self.arguments
@@ -72,7 +77,7 @@ class Comparison:
         return devices.real_device(path, arguments.size)
 
     def try_workload(self, bench: Bench, workload: Workload) -> None:
-        trial = bench.try_workload(workload, self.report.rounds, self.progress.step)
+        trial = bench.try_workload(workload, self.rounds(workload), self.progress.step)
         if trial.samples:
             self.report.results.append(summarise(workload, bench.device, trial.samples))
         for system, error in trial.problems.items():

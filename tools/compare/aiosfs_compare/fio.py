@@ -74,6 +74,7 @@ class Read(FioJob):
             *(f"--bs={self.block_bytes}", f"--iodepth={self.depth}", f"--numjobs={self.threads}"),
             f"--rw={'read' if self.is_sequential else 'randread'}",
             f"--direct={int(self.engine == 'libaio')}",
+            "--lat_percentiles=1",
         ]
         if self.is_warm:
             share = min(share, WARM_BYTES)
@@ -84,7 +85,7 @@ class Read(FioJob):
         return Outcome(
             read["io_bytes"] / MIB if self.is_sequential else read["total_ios"],
             read["total_ios"] / read["iops"],
-            *percentiles_us(read["clat_ns"]),
+            *percentiles_us(read["lat_ns"]),
             least_read_bytes=0 if self.is_warm else read["io_bytes"],
         )
 

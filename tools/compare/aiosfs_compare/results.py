@@ -12,6 +12,8 @@ from .systems import System
 
 # A mechanism must gain this much, and gain in every round, to be said to gain anything.
 LEAST_GAIN = 1.02
+# Beyond this, rounds that disagree do not show that it gains nothing either.
+DOUBTFUL_CHANGE = 0.05
 
 
 @dataclass(frozen=True)
@@ -99,6 +101,8 @@ def verdict_on(gain: Ratio) -> str:
         return f"gains {gain.median - 1:.0%}"
     if gain.median <= 1 / LEAST_GAIN and gain.most < 1:
         return f"loses {1 - gain.median:.0%}"
+    if abs(gain.median - 1) >= DOUBTFUL_CHANGE:
+        return f"unclear: {gain.median - 1:+.0%}"
     return "gains nothing"
 
 

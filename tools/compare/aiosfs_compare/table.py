@@ -26,7 +26,8 @@ def ratio_text(ratio: float) -> str:
 
 
 def heading(result: Result) -> str:
-    return f"{result.title}, on {result.device}"
+    rounds = f", {len(result.rows[0].rates)} rounds" if is_study(result) else ""
+    return f"{result.title}, on {result.device}{rounds}"
 
 
 def is_study(result: Result) -> bool:
