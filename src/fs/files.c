@@ -81,8 +81,7 @@ int fs_read(struct fs *fs, struct fs_file *file, uint64_t offset, size_t bytes, 
 }
 
 /* With the inode locked exclusively. The times reach the journal with the next writeback. */
-static int begin_content_change(struct fs *fs, const struct caller *caller, struct inode *inode,
-                                bool stamps_times)
+static int begin_content_change(struct fs *fs, const struct caller *caller, struct inode *inode)
 {
     /* The kernel's pages were accepted earlier, so they are taken for as long as can be. */
     bool can_commit = fs->volume.journal && !journal_is_aborted(fs->journal);
@@ -90,7 +89,7 @@ static int begin_content_change(struct fs *fs, const struct caller *caller, stru
         return -EROFS;
     bool is_refused = has_flags(inode, EXT2_IMMUTABLE_FL) && !caller->is_page_cache;
     int err = is_refused ? -EPERM : drop_privileges(fs, caller, inode);
-    if (!err && stamps_times) {
+    if (!err && !fs->config.client_owns_times) {
         inode_touch_contents(inode);
         inode->has_stale_times = true;
     }
@@ -101,7 +100,7 @@ static int write_cached(struct fs *fs, const struct caller *caller, struct inode
                         struct file_write *write, int *flags)
 {
     inode_lock(inode);
-    int err = begin_content_change(fs, caller, inode, !fs->config.client_owns_times);
+    int err = begin_content_change(fs, caller, inode);
     if (!err)
         err = file_write(&fs->flusher, inode, write);
     if (has_flags(inode, EXT2_SYNC_FL))
@@ -155,7 +154,7 @@ static int allocate_locked(struct fs *fs, const struct caller *caller, struct in
 {
     if (has_flags(inode, EXT2_APPEND_FL) && (mode & ~FALLOC_FL_KEEP_SIZE))
         return -EPERM;
-    int err = begin_content_change(fs, caller, inode, true);
+    int err = begin_content_change(fs, caller, inode);
     if (err)
         return err;
     flusher_queue(&fs->flusher, inode);

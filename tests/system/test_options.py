@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from harness import host, samples
-from harness.calls import as_user, assert_holds, fails_with, noise, opened
+from harness.calls import PUNCH_HOLE, as_user, assert_holds, fails_with, fallocate, noise, opened
 from harness.host import MIB, NOBODY, mounts, run, wait_until
 from harness.image import Image
 
@@ -103,6 +103,30 @@ def test_only_writeback_cache_gathers_small_writes(lab, options):
     assert (mount.counters()["fuse_requests"] < 500) == bool(options)
     mount.remount()
     assert_holds(mount.root / "file", data)
+    lab.verify(mount)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda fd, path: fallocate(fd, PUNCH_HOLE, 0, 10),
+        lambda fd, path: os.truncate(path, 100),
+        lambda fd, path: os.ftruncate(fd, 50),
+        lambda fd, path: os.chmod(path, 0o600),
+        lambda fd, path: os.chown(path, 0, 0),
+        lambda fd, path: os.setxattr(path, "user.key", b"value"),
+        lambda fd, path: os.utime(path),
+    ],
+    ids=["punch", "truncate", "ftruncate", "chmod", "chown", "setxattr", "touch"],
+)
+def test_writeback_cache_stores_the_times_that_the_kernel_showed(lab, change):
+    mount = lab.mount(lab.image(), "writeback_cache")
+    for number in range(5):
+        with opened(mount.root / str(number)) as fd:
+            os.write(fd, bytes(100))
+            # Within one tick of its clock, the kernel sends no new time.
+            for _ in range(10):
+                change(fd, mount.root / str(number))
     lab.verify(mount)
 
 
