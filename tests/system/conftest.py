@@ -40,6 +40,8 @@ def pytest_configure(config):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     is_xdist_worker = hasattr(config, "workerinput")
+    if is_xdist_worker and host.why_no_mounts() is None:
+        calls.keep_mounts_private()
     if not is_xdist_worker and (host.IN_CI or config.getoption("--enable-uring")):
         enable_uring(config)
 

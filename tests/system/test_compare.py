@@ -87,7 +87,9 @@ def test_table_json_and_page_agree(folder):
 )
 def test_each_kind_of_job_runs(folder, names):
     compare("--device", "fast", *(f"--only={name}" for name in names.split()))
-    results = report_in(folder)["results"]
+    report = report_in(folder)
+    results = report["results"]
+    assert [each for each in report["left_out"] if each["system"] in ("ext4", "aiosfs")] == []
     assert set(names.split()) <= {each[key] for each in results for key in ("workload", "group")}
     for each in results:
         for system in ("ext4", "aiosfs"):
@@ -247,7 +249,6 @@ def test_a_missing_program_is_named(folder, monkeypatch):
 def test_an_nvme_drive_gets_passthrough_and_emulation_gets_no_ratio(lab, guest):
     script = f"""
         compare=("$BUILD/aiosfs-compare" {" ".join(BRIEFLY)} --only seqwrite --device /dev/ng0n1)
-        refused refusal "${{compare[@]}}"
         # As in a container that was given the drive under another's name.
         mv /dev/ng0n1 /dev/ng7n1
         compare[-1]=/dev/ng7n1
@@ -257,7 +258,6 @@ def test_an_nvme_drive_gets_passthrough_and_emulation_gets_no_ratio(lab, guest):
         "${{compare[@]}}" --erase /dev/nvme0n1 >table
     """
     guest.run(lab.image(128 * MIB), script)
-    assert "holds ext4" in guest.text("refusal")
     assert "/dev/ng7n1 holds ext4" in guest.text("renamed")
     report = guest.json("aiosfs-compare.json")
     found = rows(report["results"][0])

@@ -91,8 +91,9 @@ def test_a_failed_read_and_a_failed_flush_over_fabrics(lab, guest):
         echo before | dd of=$mnt/before conv=fsync status=none
         replace_table "0 {end} linear /dev/nvme0n1 0
             {end} 8 flakey /dev/nvme0n1 {end} 0 1000 1 error_writes"
-        mkdir $mnt/folder
-        refused fsync sync $mnt/folder
+        # A commit in the background may meet the fault first.
+        mkdir $mnt/folder || true
+        refused fsync sync $mnt
         unmount_after_failure
     """
     guest.run(image, script)

@@ -12,6 +12,7 @@ KEEP_SIZE, PUNCH_HOLE, ZERO_RANGE = 0x01, 0x03, 0x10
 AT_FDCWD = -100
 AT_SYMLINK_FOLLOW = 0x400
 PR_SET_CHILD_SUBREAPER = 36
+CLONE_NEWNS, MS_REC, MS_PRIVATE = 0x20000, 0x4000, 0x40000
 
 libc = ctypes.CDLL(None, use_errno=True)
 
@@ -50,6 +51,12 @@ def read_entries(fd, buffer_bytes):
 def adopt_orphans():
     """Become the parent of daemons that go to the background, to learn how they exit."""
     checked(libc.prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0))
+
+
+def keep_mounts_private():
+    """Else a test that makes a mount namespace would pin the mounts of those running beside it."""
+    checked(libc.unshare(CLONE_NEWNS))
+    checked(libc.mount(b"none", b"/", None, ctypes.c_ulong(MS_REC | MS_PRIVATE), None))
 
 
 @contextmanager
