@@ -61,7 +61,7 @@ packages_for() {
 		suites) echo libacl1-dev ca-certificates ;;
 		# Debian 12's cargo is too old; its current one has another name.
 		rust) grep -qs '^12\.' /etc/debian_version && echo cargo-web || echo cargo ;;
-		compare) echo python3 fio fuse2fs rsync rocksdb-tools sysbench mariadb-server-core mariadb-client-core ;;
+		compare) echo python3 procps fio fuse2fs rsync rocksdb-tools sysbench mariadb-server-core mariadb-client-core ;;
 		test) echo libcmocka-dev python3-venv ;;
 		lint) echo clang-format clang-tidy shellcheck ;;
 		*) die "no package list is called $purpose" ;;
