@@ -32,9 +32,9 @@ typedef bool command_filter(const struct command *command);
 struct test_device {
     struct device *device;
     uint8_t *medium; /* what a read sees; the caller's */
-    /* Tests with one worker may set these at any time. */
-    command_filter *holds;
-    command_filter *fails;
+    /* Tests with one worker may set these at any time. Atomic, since every teardown clears them. */
+    command_filter *_Atomic holds;
+    command_filter *_Atomic fails;
 
     pthread_mutex_t mutex;
     unsigned random_state;
