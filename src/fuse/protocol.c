@@ -1,4 +1,5 @@
 /* The parts of the FUSE protocol that libfuse 3.14 does not know, added as messages pass by. */
+#include "base/sanitizers.h"
 #include "fuse/server.h"
 
 #include <linux/fuse.h>
@@ -162,6 +163,7 @@ static ssize_t send_message(int fd, struct iovec *pieces, int count, void *conte
     if (is_reply && request->opcode == FUSE_INIT && count == 2 &&
         pieces[1].iov_len >= sizeof(struct fuse_init_out))
         add_flags(context, pieces[1].iov_base);
+    TSAN_RELEASE(context);
     if (!is_reply || !request->entry)
         return writev(fd, pieces, count);
     ring_transport_reply(request->entry, pieces, count);

@@ -2,6 +2,7 @@
 
 #include "base/counters.h"
 #include "base/log.h"
+#include "base/sanitizers.h"
 #include "fuse/handlers.h"
 
 #include <fcntl.h>
@@ -158,6 +159,9 @@ void server_dispatch(struct station *station, uint8_t *message, size_t bytes,
     struct server *server = station->server;
     struct request request = {.entry = entry};
     fiber_self()->request = &request;
+    /* The kernel names a node only after the reply that gave it, but TSan cannot see into a ring.
+     */
+    TSAN_ACQUIRE(server);
     COUNT(fuse_requests, 1);
     if (protocol_prepare(server, &message, &bytes, &request))
         fuse_session_process_buf(server->session,

@@ -4,18 +4,13 @@
 #include "sched/context.h"
 
 #include "base/log.h"
+#include "base/sanitizers.h"
 
 #include <pthread.h>
 #include <sys/mman.h>
 #include <ucontext.h>
 
-#ifdef __has_feature
-#define HAS_FEATURE(name) __has_feature(name)
-#else
-#define HAS_FEATURE(name) 0
-#endif
-
-#if defined(__SANITIZE_ADDRESS__) || HAS_FEATURE(address_sanitizer)
+#ifdef HAS_ASAN
 #include <sanitizer/asan_interface.h>
 #define ASAN_LEAVE(saved, to) __sanitizer_start_switch_fiber(saved, (to)->stack, (to)->stack_bytes)
 #define ASAN_ARRIVE(saved) __sanitizer_finish_switch_fiber(saved, NULL, NULL)
@@ -26,8 +21,7 @@
 #define ASAN_FORGET(context) ((void)0)
 #endif
 
-#if defined(__SANITIZE_THREAD__) || HAS_FEATURE(thread_sanitizer)
-#include <sanitizer/tsan_interface.h>
+#ifdef HAS_TSAN
 #define TSAN_CURRENT() __tsan_get_current_fiber()
 #define TSAN_CREATE() __tsan_create_fiber(0)
 #define TSAN_DESTROY(fiber) __tsan_destroy_fiber(fiber)
