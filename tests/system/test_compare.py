@@ -86,7 +86,9 @@ def test_table_json_and_page_agree(folder):
     ],
 )
 def test_each_kind_of_job_runs(folder, names):
-    compare("--device", "fast", *(f"--only={name}" for name in names.split()))
+    # MariaDB runs for a whole second, in which a quick machine fills the smallest volume.
+    size = ["--size", "512M"] if "oltp" in names else []
+    compare("--device", "fast", *size, *(f"--only={name}" for name in names.split()))
     report = report_in(folder)
     results = report["results"]
     assert [each for each in report["left_out"] if each["system"] in ("ext4", "aiosfs")] == []
