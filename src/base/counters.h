@@ -30,9 +30,11 @@
     X(lazy_inserts)                                                                                \
     X(lazy_abandoned)                                                                              \
     X(commits)                                                                                     \
+    X(commits_one_write)                                                                           \
     X(commits_overlapped)                                                                          \
     X(commit_joins)                                                                                \
     X(log_blocks)                                                                                  \
+    X(log_data_blocks)                                                                             \
     X(checkpoints)                                                                                 \
     X(replayed_transactions)                                                                       \
     X(orphans_cleaned)

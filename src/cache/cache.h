@@ -126,6 +126,15 @@ size_t pages_find_dirty(struct cache *cache, struct page_set *set, uint64_t *fir
                         size_t limit);
 /* One past the highest dirty index; 0 if there is none. */
 uint64_t pages_dirty_end(struct cache *cache, struct page_set *set);
+struct dirty_survey {
+    size_t pages;
+    size_t runs;
+    struct reservation reserved;
+    bool has_writeback;
+};
+
+/* Looks at the first `limit` dirty pages. */
+struct dirty_survey pages_survey(struct cache *cache, struct page_set *set, size_t limit);
 /* For a run that pages_find_dirty() gave. */
 void pages_begin_writeback(struct cache *cache, struct page_set *set, uint64_t first, size_t count,
                            struct page **pages);

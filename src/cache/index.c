@@ -228,6 +228,22 @@ uint64_t pages_dirty_end(struct cache *cache, struct page_set *set)
     return end;
 }
 
+struct dirty_survey pages_survey(struct cache *cache, struct page_set *set, size_t limit)
+{
+    pthread_mutex_lock(&cache->mutex);
+    struct dirty_survey survey = {.has_writeback = !RB_EMPTY(&set->writeback)};
+    uint64_t run_end = UINT64_MAX;
+    struct page *page = RB_MIN(dirty_tree, &set->dirty);
+    for (; page && survey.pages < limit; page = RB_NEXT(dirty_tree, NULL, page)) {
+        survey.pages++;
+        survey.runs += page->index != run_end;
+        run_end = page->index + 1;
+        reservation_add_page(&survey.reserved, page);
+    }
+    pthread_mutex_unlock(&cache->mutex);
+    return survey;
+}
+
 void pages_begin_writeback(struct cache *cache, struct page_set *set, uint64_t first, size_t count,
                            struct page **pages)
 {

@@ -116,6 +116,8 @@ static int free_run(struct handle *handle, struct block_map *map, struct extent 
     *map->block_count -= min_u64(*map->block_count, run->length);
     for (uint32_t i = 0; holds_metadata && i < run->length; i++)
         journal_forget(handle, run->pblk + i);
+    if (!holds_metadata)
+        journal_forget_data(handle, run->pblk, run->length);
     return blocks_free(handle, map->volume, run->pblk, run->length);
 }
 

@@ -2,8 +2,6 @@
 
 #include "file/writeback.h"
 
-#define IN_FLIGHT_BYTES (8 * MIB)
-
 static size_t unwritten_pages(const struct flusher *flusher)
 {
     const struct cache *cache = flusher->volume->cache;
@@ -49,6 +47,13 @@ void flusher_throttle(struct flusher *flusher)
         wake(flusher);
         waitq_wait(&flusher->progress, &flusher->mutex, "dirty data to be written");
     }
+    pthread_mutex_unlock(&flusher->mutex);
+}
+
+void flusher_note_progress(struct flusher *flusher)
+{
+    pthread_mutex_lock(&flusher->mutex);
+    waitq_wake_all(&flusher->progress);
     pthread_mutex_unlock(&flusher->mutex);
 }
 
@@ -113,9 +118,7 @@ void flusher_drop_pages(struct flusher *flusher, struct inode *inode, uint32_t f
     struct cache *cache = flusher->volume->cache;
     pages_wait_writeback(cache, &inode->pages, first, end);
     flusher_release(flusher, inode, pages_drop(cache, &inode->pages, first, end));
-    pthread_mutex_lock(&flusher->mutex);
-    waitq_wake_all(&flusher->progress);
-    pthread_mutex_unlock(&flusher->mutex);
+    flusher_note_progress(flusher);
 }
 
 void flusher_discard(struct flusher *flusher, struct inode *inode)
@@ -130,11 +133,12 @@ void flusher_discard(struct flusher *flusher, struct inode *inode)
         inode_put(inode);
 }
 
-/* Keeps the device's queue short, so that an fsync never stands behind a long backlog. */
-static void wait_for_device(struct flusher *flusher)
+void flusher_wait_for_turn(struct flusher *flusher)
 {
+    const struct cache *cache = flusher->volume->cache;
+    pace_give_way(&flusher->pace);
     pthread_mutex_lock(&flusher->mutex);
-    while (flusher->volume->cache->writeback_count > flusher->in_flight_pages)
+    while (cache->writeback_count * cache->page_bytes >= pace_in_flight_bytes(&flusher->pace))
         waitq_wait(&flusher->progress, &flusher->mutex, "writes in flight");
     pthread_mutex_unlock(&flusher->mutex);
 }
@@ -173,9 +177,9 @@ static bool write_oldest(struct flusher *flusher, uint64_t *since)
     if (sequence >= limit)
         return false;
 
-    struct writeback writeback = writeback_of(flusher, inode, 0, LBLK_END, true);
+    struct writeback writeback = writeback_of(flusher, inode, 0, LBLK_END, WRITEBACK_ALL);
     do {
-        wait_for_device(flusher);
+        flusher_wait_for_turn(flusher);
         fiber_yield();
     } while (writeback_step(&writeback));
     requeue_or_retire(flusher, inode, sequence);
@@ -217,14 +221,14 @@ int flusher_sync_all(struct flusher *flusher)
     return err ? err : writeback_flush(flusher->volume, ticket);
 }
 
-void flusher_start(struct flusher *flusher, struct volume *volume)
+void flusher_start(struct flusher *flusher, struct volume *volume, struct data_policy policy)
 {
     size_t pages = volume->cache->page_count;
     *flusher = (struct flusher){
         .volume = volume,
+        .policy = policy,
         .background_pages = pages / 8,
         .throttle_pages = pages * 3 / 8,
-        .in_flight_pages = IN_FLIGHT_BYTES / volume->geometry.block_bytes,
         .next_sequence = 1,
     };
     TAILQ_INIT(&flusher->inodes);

@@ -4,6 +4,7 @@
  */
 #pragma once
 
+#include "file/pace.h"
 #include "inode/inode.h"
 #include "lbio_uring/lbio.h"
 #include "sched/chore.h"
@@ -21,13 +22,19 @@ struct write_job {
     struct page *pages[];
 };
 
+struct data_policy {
+    bool logs_all_data;
+    bool syncs_in_one_write;
+};
+
 struct flusher {
     struct volume *volume;
+    struct data_policy policy;
     struct chore chore;
     atomic_bool is_working;
     size_t background_pages; /* dirty pages that start background writeback */
     size_t throttle_pages;   /* dirty and in flight, that make writers wait */
-    size_t in_flight_pages;  /* that make background writeback wait */
+    struct pace pace;
 
     pthread_mutex_t mutex;
     uint64_t next_sequence;
@@ -42,7 +49,7 @@ struct flusher {
     size_t unreadable_capacity;
 };
 
-void flusher_start(struct flusher *flusher, struct volume *volume);
+void flusher_start(struct flusher *flusher, struct volume *volume, struct data_policy policy);
 /* Discards whatever could not be written. */
 void flusher_stop(struct flusher *flusher);
 
@@ -62,7 +69,11 @@ void flusher_discard(struct flusher *flusher, struct inode *inode);
 bool flusher_is_unreadable(struct flusher *flusher, const struct inode *inode);
 
 /* For writeback.c. */
+/* Between steps: keeps the device's queue short, so that no fsync stands behind a long backlog. */
+void flusher_wait_for_turn(struct flusher *flusher);
 void flusher_note_loss(struct flusher *flusher, struct inode *inode);
+/* After dirty pages became clean without a job. */
+void flusher_note_progress(struct flusher *flusher);
 void flusher_job_begins(struct flusher *flusher, struct write_job *job);
 void flusher_job_ends(struct flusher *flusher, struct write_job *job);
 void flusher_release(struct flusher *flusher, struct inode *inode, struct reservation reserved);

@@ -87,6 +87,7 @@ static void index_lazily(struct read *read)
 static int fetch_misses(struct read *read)
 {
     struct cache *cache = read->cache;
+    struct journal *journal = read->inode->volume->journal;
     struct io_batch batch;
     io_batch_begin(&batch, cache->device, IO_READ);
     for (size_t i = 0; i < read->count; i++) {
@@ -95,7 +96,7 @@ static int fetch_misses(struct read *read)
         read->pages[i] = page_alloc(cache);
         if (!cache->config.lazy_insert)
             index_eagerly(read, i);
-        if (read->pblks[i])
+        if (read->pblks[i] && !journal_read_data(journal, read->pblks[i], read->pages[i]->data))
             io_batch_add(&batch, read->pblks[i] * cache->page_bytes, read->pages[i]->data,
                          cache->page_bytes);
     }

@@ -5,7 +5,7 @@
 
 #include <fcntl.h>
 
-/* It is on the device at the return, so the flush of any later commit covers it. */
+/* After this, whatever stores the inode commits only once the block is durable. */
 static int write_block_now(struct flusher *flusher, struct inode *inode, uint64_t offset)
 {
     uint32_t lblk = offset >> inode->volume->geometry.block_shift;

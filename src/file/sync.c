@@ -1,18 +1,29 @@
 /* fsync, and the reporting of writes that failed behind the writer's back. */
 #include "file/file.h"
 
-int file_sync(struct flusher *flusher, struct inode *inode, bool data_only)
+static int make_durable(struct flusher *flusher, struct inode *inode, bool data_only)
 {
     struct volume *volume = inode->volume;
-    writeback_range(flusher, inode, 0, LBLK_END, !data_only);
+    writeback_range(flusher, inode, 0, LBLK_END,
+                    data_only ? WRITEBACK_FOR_FDATASYNC : WRITEBACK_FOR_FSYNC);
 
     /* No lock is held from here on. The commit's log blocks go out while the data is in flight. */
     int err = journal_commit(volume->journal, data_only ? inode->datasync_tid : inode->sync_tid);
     pages_wait_writeback(volume->cache, &inode->pages, 0, LBLK_END);
-    /* Sends nothing if the commit's flush came after the last write. */
+    /* Sends nothing if a FLUSH has followed the last write in place, or that had FUA. */
     if (!err)
         err = writeback_flush(volume, inode->flush_ticket);
     return !err && journal_is_aborted(volume->journal) ? -EIO : err;
+}
+
+int file_sync(struct flusher *flusher, struct inode *inode, bool data_only)
+{
+    if (!sync_is_small(inode))
+        return make_durable(flusher, inode, data_only);
+    pace_small_sync_begins(&flusher->pace);
+    int err = make_durable(flusher, inode, data_only);
+    pace_small_sync_ends(&flusher->pace);
+    return err;
 }
 
 unsigned file_write_error_cursor(struct inode *inode)

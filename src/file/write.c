@@ -28,8 +28,10 @@ static int fill_from_disk(struct inode *inode, uint32_t lblk, const struct exten
         memset(page->data, 0, block_bytes);
         return 0;
     }
-    return device_read(inode->volume->device, (run->pblk + lblk - run->lblk) * block_bytes,
-                       page->data, block_bytes);
+    uint64_t pblk = run->pblk + lblk - run->lblk;
+    if (journal_read_data(inode->volume->journal, pblk, page->data))
+        return 0;
+    return device_read(inode->volume->device, pblk * block_bytes, page->data, block_bytes);
 }
 
 /* Put `target->page` whatever the result. `run` is looked up unless the page is dirty. */

@@ -57,7 +57,7 @@ static bool has(const struct jbd2_super *super, uint32_t features)
     return super->incompat & features;
 }
 
-static bool has_block_checksums(const struct jbd2_super *super)
+bool jbd2_has_block_checksums(const struct jbd2_super *super)
 {
     return has(super, JBD2_INCOMPAT_CSUM_V2 | JBD2_INCOMPAT_CSUM_V3);
 }
@@ -86,7 +86,7 @@ const char *jbd2_super_decode(const uint8_t *block, struct jbd2_super *super)
     };
     memcpy(super->uuid, block + SUPER_UUID, UUID_BYTES);
 
-    if (has_block_checksums(super) && be32dec(block + SUPER_CHECKSUM) != super_checksum(block))
+    if (jbd2_has_block_checksums(super) && be32dec(block + SUPER_CHECKSUM) != super_checksum(block))
         return BAD_CHECKSUM;
     if ((super->incompat & ~JBD2_INCOMPAT_KNOWN) ||
         (has_features && be32dec(block + SUPER_RO_COMPAT)))
@@ -110,7 +110,7 @@ void jbd2_super_encode(const struct jbd2_super *super, uint8_t *block)
     be32enc(block + SUPER_ERROR, super->error);
     be32enc(block + SUPER_COMPAT, super->compat);
     be32enc(block + SUPER_INCOMPAT, super->incompat);
-    if (has_block_checksums(super)) {
+    if (jbd2_has_block_checksums(super)) {
         block[SUPER_CHECKSUM_TYPE] = CHECKSUM_CRC32C;
         be32enc(block + SUPER_CHECKSUM, super_checksum(block));
     }
@@ -136,7 +136,7 @@ enum jbd2_block_type jbd2_block_type(const uint8_t *block, uint32_t sequence)
 /* Where the tags or records must end. */
 static size_t tail_at(const struct jbd2_super *super)
 {
-    return super->block_bytes - (has_block_checksums(super) ? SUM_BYTES : 0);
+    return super->block_bytes - (jbd2_has_block_checksums(super) ? SUM_BYTES : 0);
 }
 
 static uint32_t tail_checksum(const struct jbd2_super *super, const uint8_t *block)
@@ -146,13 +146,13 @@ static uint32_t tail_checksum(const struct jbd2_super *super, const uint8_t *blo
 
 bool jbd2_tail_checksum_ok(const struct jbd2_super *super, const uint8_t *block)
 {
-    return !has_block_checksums(super) ||
+    return !jbd2_has_block_checksums(super) ||
            be32dec(block + tail_at(super)) == tail_checksum(super, block);
 }
 
 static void seal_tail(const struct jbd2_super *super, uint8_t *block)
 {
-    if (has_block_checksums(super))
+    if (jbd2_has_block_checksums(super))
         be32enc(block + tail_at(super), tail_checksum(super, block));
 }
 
@@ -171,7 +171,7 @@ void jbd2_unescape(uint8_t *block)
 
 uint32_t jbd2_tag_checksum(const struct jbd2_super *super, uint32_t sequence, const uint8_t *block)
 {
-    if (!has_block_checksums(super))
+    if (!jbd2_has_block_checksums(super))
         return 0;
     uint8_t prefix[sizeof(sequence)];
     be32enc(prefix, sequence);
@@ -286,21 +286,34 @@ static uint32_t commit_checksum(const struct jbd2_super *super, const uint8_t *b
     return sum;
 }
 
+uint32_t jbd2_whole_sum_add(const struct jbd2_super *super, uint32_t whole_sum,
+                            const uint8_t *block)
+{
+    if (!(super->compat & JBD2_COMPAT_CHECKSUM))
+        return whole_sum;
+    return crc32_big_endian(whole_sum, block, super->block_bytes);
+}
+
 void jbd2_commit_encode(const struct jbd2_super *super, uint32_t sequence, struct timespec time,
-                        uint8_t *block)
+                        uint32_t whole_sum, uint8_t *block)
 {
     begin_block(super, JBD2_COMMIT, sequence, block);
     be64enc(block + COMMIT_SECONDS, time.tv_sec);
     be32enc(block + COMMIT_NANOSECONDS, time.tv_nsec);
-    if (has_block_checksums(super))
+    if (jbd2_has_block_checksums(super)) {
         be32enc(block + COMMIT_CHECKSUM, commit_checksum(super, block));
+    } else if (super->compat & JBD2_COMPAT_CHECKSUM) {
+        block[COMMIT_CHECKSUM_TYPE] = CHECKSUM_CRC32;
+        block[COMMIT_CHECKSUM_BYTES] = SUM_BYTES;
+        be32enc(block + COMMIT_CHECKSUM, whole_sum);
+    }
 }
 
 bool jbd2_commit_checksum_ok(const struct jbd2_super *super, const uint8_t *block,
                              uint32_t whole_sum)
 {
     uint32_t stored = be32dec(block + COMMIT_CHECKSUM);
-    if (has_block_checksums(super))
+    if (jbd2_has_block_checksums(super))
         return stored == commit_checksum(super, block);
     if (!(super->compat & JBD2_COMPAT_CHECKSUM))
         return true;

@@ -53,6 +53,7 @@ void jbd2_super_encode(const struct jbd2_super *super, uint8_t *block);
 
 /* JBD2_NOT_OURS unless the block belongs to that transaction. */
 enum jbd2_block_type jbd2_block_type(const uint8_t *block, uint32_t sequence);
+bool jbd2_has_block_checksums(const struct jbd2_super *super);
 /* For descriptor and revoke blocks. */
 bool jbd2_tail_checksum_ok(const struct jbd2_super *super, const uint8_t *block);
 
@@ -76,9 +77,13 @@ void jbd2_revoke_encode(const struct jbd2_super *super, uint32_t sequence, const
 int jbd2_revoke_count(const struct jbd2_super *super, const uint8_t *block);
 uint64_t jbd2_revoke_get(const struct jbd2_super *super, const uint8_t *block, unsigned index);
 
+/* JBD2_COMPAT_CHECKSUM has one sum, of a transaction's descriptors and copies in their order. */
+#define JBD2_EMPTY_SUM (~0U)
+uint32_t jbd2_whole_sum_add(const struct jbd2_super *super, uint32_t whole_sum,
+                            const uint8_t *block);
+
 void jbd2_commit_encode(const struct jbd2_super *super, uint32_t sequence, struct timespec time,
-                        uint8_t *block);
-/* `whole_sum` is the CRC of the transaction's descriptors and data, for JBD2_COMPAT_CHECKSUM. */
+                        uint32_t whole_sum, uint8_t *block);
 bool jbd2_commit_checksum_ok(const struct jbd2_super *super, const uint8_t *block,
                              uint32_t whole_sum);
 uint64_t jbd2_commit_seconds(const uint8_t *block);

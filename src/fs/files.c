@@ -109,14 +109,15 @@ static int write_cached(struct fs *fs, const struct caller *caller, struct inode
     return err;
 }
 
-/* The data still passes through our cache, but is on the device at the return. */
+/* The data still passes through our cache, but is on the device, or in the journal, at the return.
+ */
 static int write_through(struct fs *fs, struct fs_file *file, uint64_t from, uint64_t to)
 {
     struct inode *inode = file->inode;
     uint32_t first = from >> fs->volume.geometry.block_shift;
     uint32_t end = div_round_up(to, fs->volume.geometry.block_bytes);
     unsigned errors_before = inode->write_errors;
-    writeback_range(&fs->flusher, inode, first, end, false);
+    writeback_range(&fs->flusher, inode, first, end, WRITEBACK_DATA);
     pages_wait_writeback(fs->cache, &inode->pages, first, end);
     return inode->write_errors == errors_before ? 0 : -EIO;
 }
@@ -127,6 +128,9 @@ ssize_t fs_write(struct fs *fs, const struct caller *caller, struct fs_file *fil
     if (!file->can_write)
         return -EBADF;
     flusher_throttle(&fs->flusher);
+    /* Copying it takes this worker, and then its sender a CPU, for longer than a small fsync. */
+    if (bytes > SMALL_SYNC_BYTES)
+        pace_give_way(&fs->flusher.pace);
     struct file_write write = {offset, data, bytes, caller_reach(fs, caller)};
     unsigned tries = 0;
     int err;

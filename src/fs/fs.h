@@ -27,9 +27,15 @@ enum error_policy {
     ERRORS_PANIC, /* after an abort too: record the error, and end the process */
 };
 
+enum data_mode {
+    DATA_ORDERED,
+    DATA_JOURNAL,
+};
+
 struct fs_config {
     struct cache_config cache;
     enum commit_mode commit_mode;
+    enum data_mode data_mode;
     unsigned commit_interval_s; /* 0, for tests: commit only when asked or full */
     enum error_policy errors;
     enum atime_mode atime;

@@ -193,7 +193,11 @@ static int start_writing(struct fs *fs)
     volume->journal = fs->journal;
     volume->on_damage = housekeeper_alert;
     volume->context = fs;
-    flusher_start(&fs->flusher, volume);
+    struct data_policy policy = {
+        .logs_all_data = fs->config.data_mode == DATA_JOURNAL,
+        .syncs_in_one_write = fs->config.commit_mode == COMMIT_AUTO,
+    };
+    flusher_start(&fs->flusher, volume, policy);
     err = clean_orphans(fs);
     if (!err)
         chore_start(&fs->housekeeper, sched_background_worker(fs->device->sched), "the housekeeper",

@@ -113,6 +113,8 @@ static void reply_synced(fuse_req_t req, int err, uint64_t start_ns)
 {
     latency_record(LATENCY_FSYNC, monotonic_ns() - start_ns);
     fuse_reply_err(req, -err);
+    /* A database answers its client, takes the next transaction and is back. */
+    worker_linger();
 }
 
 static void handle_fsync(fuse_req_t req, fuse_ino_t node UNUSED, int data_only,

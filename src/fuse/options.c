@@ -24,6 +24,8 @@ const char *const POLL_WORDS[] = {[POLL_HYBRID] = "hybrid",
                                   NULL};
 const char *const COMMIT_MODE_WORDS[] = {
     [COMMIT_AUTO] = "auto", [COMMIT_OVERLAP] = "overlap", [COMMIT_SERIAL] = "serial", NULL};
+const char *const DATA_MODE_WORDS[] = {
+    [DATA_ORDERED] = "ordered", [DATA_JOURNAL] = "journal", NULL};
 const char *const TRANSPORT_WORDS[] = {
     [TRANSPORT_AUTO] = "auto", [TRANSPORT_DEV] = "dev", [TRANSPORT_URING] = "uring", NULL};
 static const char *const BACKEND_WORDS[] = {[BACKEND_AUTO] = "auto",
@@ -54,6 +56,7 @@ static const char USAGE[] =
     "  workers=N            one for each CPU, up to 16\n"
     "  writeback_cache      let the kernel gather small writes\n"
     "  relatime, noatime, strictatime, nodiratime\n"
+    "  data=ordered|journal\n"
     "  errors=remount-ro|continue|panic\n"
     "  transport=auto|dev|uring\n"
     "  backend=auto|nvme|uring|sync\n"
@@ -150,6 +153,7 @@ static void parse_tuning(struct word *word, struct options *options)
     options->device.backend = choice(word, "backend", BACKEND_WORDS, options->device.backend);
     options->sched.poll = choice(word, "poll", POLL_WORDS, options->sched.poll);
     fs->commit_mode = choice(word, "commit_mode", COMMIT_MODE_WORDS, fs->commit_mode);
+    fs->data_mode = choice(word, "data", DATA_MODE_WORDS, fs->data_mode);
     fs->errors = choice(word, "errors", ERROR_WORDS, fs->errors);
     fs->preload = choice(word, "preload", SWITCH_WORDS, fs->preload);
     cache->use_pool = choice(word, "pool", SWITCH_WORDS, cache->use_pool);

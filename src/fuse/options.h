@@ -36,6 +36,7 @@ struct options {
 /* The words that the options take, indexed by their enums. */
 extern const char *const POLL_WORDS[];
 extern const char *const COMMIT_MODE_WORDS[];
+extern const char *const DATA_MODE_WORDS[];
 extern const char *const TRANSPORT_WORDS[];
 
 /* False if the program should end with `*exit_code`. Free the options either way. */

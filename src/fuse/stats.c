@@ -103,6 +103,7 @@ static void put_setup(struct report *report, const struct server *server)
                TRANSPORT_WORDS[server->uses_ring ? TRANSPORT_URING : TRANSPORT_DEV]);
     put_string(report, "poll", POLL_WORDS[options->sched.poll]);
     put_string(report, "commit_mode", COMMIT_MODE_WORDS[options->fs.commit_mode]);
+    put_string(report, "data", DATA_MODE_WORDS[options->fs.data_mode]);
     put_value(report, "workers", "%u", options->sched.workers);
     put_value(report, "fixed_buffers", "%s", server->device->use_fixed_buffers ? "true" : "false");
     put_value(report, "read_only", "%s", fs_is_read_only(server->fs) ? "true" : "false");

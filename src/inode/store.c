@@ -153,6 +153,8 @@ int inode_store(struct handle *handle, struct inode *inode)
     inode_record_encode(&inode->volume->geometry, &inode->record, slot.bytes);
     inode_slot_close(handle, inode, &slot);
 
+    /* A size may rely on zeros that were written in place, and an fsync on any such write. */
+    handle->flush_ticket = max_u64(handle->flush_ticket, inode->flush_ticket);
     inode->map.has_changed = false;
     inode->has_stale_times = false;
     inode->sync_tid = handle->tid;

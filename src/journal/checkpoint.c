@@ -3,11 +3,6 @@
 #include "base/counters.h"
 #include "journal/internal.h"
 
-static int compare_frozen(const struct frozen *a, const struct frozen *b)
-{
-    return compare_u64(a->pblk, b->pblk);
-}
-
 RB_DEFINE(frozen_tree, frozen, node, compare_frozen)
 
 static struct frozen *find(struct frozen_set *set, uint64_t pblk)
@@ -20,9 +15,7 @@ static void release(struct journal *journal, struct frozen_set *set, struct froz
 {
     RB_REMOVE(frozen_tree, &set->tree, frozen);
     set->count--;
-    frozen->buffer->log_copies--;
-    pages_put(journal->cache, (struct page *[]){frozen->buffer, frozen->copy}, 2);
-    free(frozen);
+    frozen_destroy(journal, frozen);
 }
 
 static void release_all(struct journal *journal, struct frozen_set *set)
@@ -42,6 +35,9 @@ static void drop_pending(struct journal *journal, uint64_t pblk)
 
 void checkpoint_adopt(struct journal *journal, struct frozen *frozen)
 {
+    if (frozen->is_escaped)
+        jbd2_unescape(frozen->copy->data);
+    frozen->is_escaped = false;
     drop_pending(journal, frozen->pblk);
     RB_INSERT(frozen_tree, &journal->committed.tree, frozen);
     journal->committed.count++;

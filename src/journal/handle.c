@@ -5,6 +5,7 @@ struct transaction *transaction_create(tid_t tid)
 {
     struct transaction *transaction = must_zalloc(sizeof(*transaction));
     transaction->tid = tid;
+    TAILQ_INIT(&transaction->data);
     return transaction;
 }
 
@@ -12,6 +13,10 @@ void transaction_destroy(struct journal *journal, struct transaction *transactio
 {
     ASSERT(transaction->handles == 0 && transaction->data_writes == 0);
     pages_put(journal->cache, transaction->buffers, transaction->buffer_count);
+    struct frozen *frozen;
+    struct frozen *next;
+    TAILQ_FOREACH_SAFE(frozen, &transaction->data, running_link, next)
+    frozen_destroy(journal, frozen);
     free(transaction->buffers);
     free(transaction->revokes);
     free(transaction);
@@ -28,12 +33,12 @@ static void join_running(struct journal *journal, unsigned credits, struct handl
     pthread_mutex_lock(&journal->mutex);
     for (;;) {
         struct transaction *running = journal->running;
+        size_t blocks = running->buffer_count + running->data_count;
         if (running->is_closing) {
             waitq_wait(&journal->running_changed, &journal->mutex, "a transaction to close");
-        } else if (journal->is_aborted ||
-                   has_room(journal, running->buffer_count + running->credits, credits)) {
+        } else if (journal->is_aborted || has_room(journal, blocks + running->credits, credits)) {
             break;
-        } else if (has_room(journal, running->buffer_count, credits)) {
+        } else if (has_room(journal, blocks, credits)) {
             waitq_wait(&journal->running_changed, &journal->mutex, "journal credits");
         } else {
             tid_t full = running->tid;
@@ -46,7 +51,8 @@ static void join_running(struct journal *journal, unsigned credits, struct handl
     running->handles++;
     running->credits += credits;
     pthread_mutex_unlock(&journal->mutex);
-    *handle = (struct handle){journal, running, running->tid, credits, false};
+    *handle = (struct handle){
+        .journal = journal, .transaction = running, .tid = running->tid, .credits = credits};
     lock_rank_enter(RANK_HANDLE);
 }
 
@@ -67,6 +73,7 @@ int journal_stop(struct handle *handle, int result)
     pthread_mutex_lock(&journal->mutex);
     struct transaction *transaction = handle->transaction;
     transaction->credits -= handle->credits;
+    transaction->flush_ticket = max_u64(transaction->flush_ticket, handle->flush_ticket);
     if (--transaction->handles == 0 || !transaction->is_closing)
         waitq_wake_all(&journal->running_changed);
     pthread_mutex_unlock(&journal->mutex);
@@ -83,6 +90,15 @@ int journal_renew(struct handle *handle, unsigned credits)
     return journal->is_aborted ? -EROFS : 0;
 }
 
+void handle_spend_credit(struct handle *handle)
+{
+    DEBUG_ASSERT(handle->credits > 0);
+    if (handle->credits > 0) {
+        handle->credits--;
+        handle->transaction->credits--;
+    }
+}
+
 void journal_dirty(struct handle *handle, struct page *buffer)
 {
     struct journal *journal = handle->journal;
@@ -90,11 +106,7 @@ void journal_dirty(struct handle *handle, struct page *buffer)
     handle->has_changes = true;
     pthread_mutex_lock(&journal->mutex);
     if (buffer->transaction_slot == 0) {
-        DEBUG_ASSERT(handle->credits > 0);
-        if (handle->credits > 0) {
-            handle->credits--;
-            transaction->credits--;
-        }
+        handle_spend_credit(handle);
         transaction->buffers = grow_array(transaction->buffers, &transaction->buffer_capacity,
                                           transaction->buffer_count + 1, sizeof(buffer));
         transaction->buffers[transaction->buffer_count++] = buffer;
@@ -114,10 +126,15 @@ static void remove_buffer(struct journal *journal, struct transaction *transacti
     page_put(journal->cache, buffer);
 }
 
-/*
- * A block that is not cached has no copy in the log (invariant 4). And since it is not reused
- * before this transaction commits, a revoke never has to be cancelled.
- */
+/* A freed block is not reused before the free commits, so a revoke never has to be cancelled. */
+void transaction_revoke(struct transaction *transaction, uint64_t pblk)
+{
+    transaction->revokes = grow_array(transaction->revokes, &transaction->revoke_capacity,
+                                      transaction->revoke_count + 1, sizeof(pblk));
+    transaction->revokes[transaction->revoke_count++] = pblk;
+}
+
+/* A block that is not cached has no copy in the log (invariant 4). */
 void journal_forget(struct handle *handle, uint64_t pblk)
 {
     struct journal *journal = handle->journal;
@@ -129,27 +146,8 @@ void journal_forget(struct handle *handle, uint64_t pblk)
     pthread_mutex_lock(&journal->mutex);
     if (buffer->transaction_slot != 0)
         remove_buffer(journal, transaction, buffer);
-    if (buffer->log_copies > 0) {
-        transaction->revokes = grow_array(transaction->revokes, &transaction->revoke_capacity,
-                                          transaction->revoke_count + 1, sizeof(pblk));
-        transaction->revokes[transaction->revoke_count++] = pblk;
-    }
+    if (buffer->log_copies > 0)
+        transaction_revoke(transaction, pblk);
     pthread_mutex_unlock(&journal->mutex);
     page_put(journal->cache, buffer);
-}
-
-struct transaction *journal_order_data(struct handle *handle)
-{
-    pthread_mutex_lock(&handle->journal->mutex);
-    handle->transaction->data_writes++;
-    pthread_mutex_unlock(&handle->journal->mutex);
-    return handle->transaction;
-}
-
-void journal_data_done(struct journal *journal, struct transaction *transaction)
-{
-    pthread_mutex_lock(&journal->mutex);
-    if (--transaction->data_writes == 0 && transaction != journal->running)
-        waitq_wake_all(&journal->data_written);
-    pthread_mutex_unlock(&journal->mutex);
 }

@@ -6,14 +6,25 @@
 #include "lbio_uring/lbio.h"
 #include "sched/chore.h"
 
-/* A buffer as it was when a transaction closed. It pins both pages. */
+/* A block as a transaction has it. It pins both pages. */
 struct frozen {
     RB_ENTRY(frozen) node;
     uint64_t pblk;
-    struct page *buffer;
+    struct page *buffer; /* NULL for file data */
     struct page *copy;
-    bool is_escaped;
+    bool is_escaped; /* from the transaction's close to the end of its commit */
+
+    /* For file data. */
+    tid_t tid;
+    bool is_newest; /* and so among the live data */
+    RB_ENTRY(frozen) live_node;
+    TAILQ_ENTRY(frozen) running_link;
 };
+
+static inline int compare_frozen(const struct frozen *a, const struct frozen *b)
+{
+    return compare_u64(a->pblk, b->pblk);
+}
 
 struct frozen_set {
     RB_HEAD(frozen_tree, frozen) tree;
@@ -24,8 +35,11 @@ struct transaction {
     tid_t tid;
     bool is_closing;
     unsigned handles;
-    unsigned credits;     /* still held by open handles */
-    unsigned data_writes; /* ordered, and in flight */
+    unsigned credits;      /* still held by open handles */
+    unsigned data_writes;  /* ordered, and in flight */
+    uint64_t flush_ticket; /* covers the ordered writes that have ended */
+    TAILQ_HEAD(, frozen) data;
+    size_t data_count;
     struct page **buffers;
     size_t buffer_count;
     size_t buffer_capacity;
@@ -59,10 +73,22 @@ struct journal {
     uint32_t used_blocks; /* from the durable tail to `head` */
     struct waitq commit_ended;
 
+    RB_HEAD(live_tree, frozen) live_data; /* the newest copy of each live data block */
+    _Atomic size_t live_count;
+
     struct frozen_set committed; /* the newest copies that no checkpoint has taken yet */
     struct frozen_set going_home;
     bool is_checkpointing; /* also the right to write the journal's superblock */
     struct waitq checkpoint_ended;
+};
+
+/* A closed transaction on its way to the log. */
+struct commit {
+    struct journal *journal;
+    struct transaction *transaction;
+    struct frozen **frozen;
+    size_t frozen_count;
+    uint32_t position; /* where its next block goes */
 };
 
 /* log.c */
@@ -75,6 +101,19 @@ int log_write_tail(struct journal *journal, uint32_t start, tid_t tid);
 /* handle.c */
 struct transaction *transaction_create(tid_t tid);
 void transaction_destroy(struct journal *journal, struct transaction *transaction);
+/* These two need the mutex. */
+void handle_spend_credit(struct handle *handle);
+void transaction_revoke(struct transaction *transaction, uint64_t pblk);
+
+/* data.c */
+void transaction_wait_for_data(struct journal *journal, struct transaction *transaction);
+/* With the mutex held. */
+void frozen_destroy(struct journal *journal, struct frozen *frozen);
+
+/* record.c */
+size_t record_blocks(const struct commit *commit);
+/* Returns once the commit is durable, or has failed and has no write in flight. */
+int record_write(struct commit *commit);
 
 /* checkpoint.c. The first three need the mutex. */
 void checkpoint_adopt(struct journal *journal, struct frozen *frozen);

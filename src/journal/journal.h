@@ -1,18 +1,21 @@
 /*
- * The jbd2 journal, in ordered mode.
+ * The jbd2 journal.
  *
  * Terms. A *handle* is one operation's changes. The *running* transaction collects handles; a
  * commit *closes* it, *freezes* a copy of each buffer, and writes the copies to the log. A
  * *checkpoint* writes the newest committed copies *home* and moves the log's *tail* past them.
+ * File data is either *ordered*, written home before the commit, or *logged* like metadata. A
+ * logged block is *live* until the tail has passed its last copy.
  *
  * Invariants.
  * 1. A metadata buffer changes only under a handle, and a transaction closes only with none open,
  *    so a frozen copy never holds half an operation.
  * 2. Only frozen copies reach the log or home, and home only after their commit is durable.
- * 3. The commit block is sent after a FLUSH that followed the completion of the transaction's log
- *    blocks and ordered data. It is sent with FUA, and one commit is in progress at a time.
+ * 3. A commit block is sent with FUA, and one commit is in progress at a time. Ordered data is
+ *    durable by then. So are the log blocks, unless the commit block has the checksum of them all.
  * 4. A buffer is pinned from its first change until the tail has passed its last copy, so a read
- *    never finds an older home block.
+ *    never finds an older home block. A live data block is read from its newest copy, and is
+ *    written only by logging it again.
  * 5. A freed block that has a copy in the log is revoked. The allocator hears of the commit, and so
  *    reuses the block, only when no checkpoint can write that copy any more.
  * 6. Log space is reused only after the home writes were flushed and the new tail is durable.
@@ -33,7 +36,7 @@ struct transaction;
 typedef uint64_t tid_t;
 
 enum commit_mode {
-    COMMIT_AUTO,
+    COMMIT_AUTO,    /* in one write where that is safe, else overlapped */
     COMMIT_OVERLAP, /* log blocks travel with the data */
     COMMIT_SERIAL,  /* the kernel's order: data, then log */
 };
@@ -62,6 +65,7 @@ struct handle {
     tid_t tid;
     unsigned credits; /* buffers that it may still add to the transaction */
     bool has_changes;
+    uint64_t flush_ticket; /* for finished writes that must be durable before the commit is */
 };
 
 /* Life cycle. These log their failures. */
@@ -102,6 +106,15 @@ void journal_forget(struct handle *handle, uint64_t pblk);
  */
 struct transaction *journal_order_data(struct handle *handle);
 void journal_data_done(struct journal *journal, struct transaction *transaction);
+
+/* Puts a copy of a data block into the transaction, for one credit. */
+void journal_log_data(struct handle *handle, uint64_t pblk, const uint8_t *data);
+/* For data blocks that are being freed: revokes the live ones. */
+void journal_forget_data(struct handle *handle, uint64_t pblk, uint32_t count);
+/* Says if the first block is live, and shortens `count` to those that are alike in that. */
+bool journal_data_is_live(struct journal *journal, uint64_t pblk, uint32_t *count);
+/* False if the block is not live, and so is to be read from home. Does not suspend. Takes NULL. */
+bool journal_read_data(struct journal *journal, uint64_t pblk, uint8_t *data);
 
 /* Returns once that transaction is durable: leads its commit, or joins one. */
 int journal_commit(struct journal *journal, tid_t tid);

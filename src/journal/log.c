@@ -96,6 +96,19 @@ bool journal_recorded_error(const struct journal *journal)
     return journal->super.error != 0;
 }
 
+/* Replay takes a torn one-write commit whole or not at all only under the v1 checksum. */
+static void choose_features(struct jbd2_super *super, const struct journal_config *config)
+{
+    super->compat &= ~JBD2_COMPAT_CHECKSUM;
+    super->incompat = JBD2_INCOMPAT_REVOKE | (config->has_64bit ? JBD2_INCOMPAT_64BIT : 0);
+    if (config->mode == COMMIT_AUTO) {
+        super->compat |= JBD2_COMPAT_CHECKSUM;
+        super->incompat |= JBD2_INCOMPAT_ASYNC_COMMIT;
+    } else if (config->has_checksums) {
+        super->incompat |= JBD2_INCOMPAT_CSUM_V3;
+    }
+}
+
 int journal_activate(struct journal *journal, struct cache *cache,
                      const struct journal_config *config)
 {
@@ -105,13 +118,11 @@ int journal_activate(struct journal *journal, struct cache *cache,
     journal->max_transaction_blocks =
         max_u64(min_u64(log_capacity(journal) / 4, cache->page_count / 16), MIN_TRANSACTION_BLOCKS);
 
-    /* Far from the numbers of whatever older transactions the log's blocks may still hold. */
+    /* Far from whatever the log's blocks still hold: even another volume's passes a v1 checksum. */
     tid_t tid = (tid_t)journal->super.sequence + (1U << 24) + random_u32() % (1U << 28);
     struct jbd2_super *super = &journal->super;
     super->error = 0;
-    super->compat &= ~JBD2_COMPAT_CHECKSUM;
-    super->incompat = JBD2_INCOMPAT_REVOKE | (config->has_64bit ? JBD2_INCOMPAT_64BIT : 0) |
-                      (config->has_checksums ? JBD2_INCOMPAT_CSUM_V3 : 0);
+    choose_features(super, config);
     int err = log_write_tail(journal, super->first, tid);
     if (err)
         return err;

@@ -2,7 +2,6 @@
  * Replay of a dirty log, ours or the kernel's. One scan lists what the complete transactions hold;
  * then only the last word on each block counts, be it a copy or a revoke.
  */
-#include "base/checksum.h"
 #include "base/counters.h"
 #include "base/log.h"
 #include "journal/internal.h"
@@ -30,7 +29,8 @@ struct replay {
     uint32_t distance; /* of the next block to scan */
     uint64_t last_commit_seconds;
     uint32_t whole_sum;
-    bool is_suspect; /* the transaction being scanned has a bad checksum */
+    bool is_suspect;      /* the transaction being scanned has a bad checksum */
+    bool has_passed_torn; /* the one before it had, which only the log's last may */
 
     uint8_t *window;
     uint32_t window_distance;
@@ -87,7 +87,7 @@ static int scan_descriptor(struct replay *replay, uint8_t *block)
         int err = read_log(replay, distance, &block);
         if (err)
             return err;
-        replay->whole_sum = crc32_big_endian(replay->whole_sum, block, replay->super->block_bytes);
+        replay->whole_sum = jbd2_whole_sum_add(replay->super, replay->whole_sum, block);
     }
     return 0;
 }
@@ -101,19 +101,23 @@ static void scan_revokes(struct replay *replay, const uint8_t *block)
                    REVOKED);
 }
 
-/* 1 if the transaction counts, 0 if the log ends before it. */
+/* 1 if the scan goes on, 0 if the log ends before this transaction. */
 static int scan_commit(struct replay *replay, const uint8_t *block)
 {
     uint64_t seconds = jbd2_commit_seconds(block);
+    bool is_stale = seconds < replay->last_commit_seconds;
+    if (replay->has_passed_torn)
+        return is_stale ? 0 : refuse(replay, BAD_CHECKSUM);
     if (replay->is_suspect || !jbd2_commit_checksum_ok(replay->super, block, replay->whole_sum)) {
-        bool is_stale = seconds < replay->last_commit_seconds;
-        bool may_be_torn = replay->super->incompat & JBD2_INCOMPAT_ASYNC_COMMIT;
-        return is_stale || may_be_torn ? 0 : refuse(replay, BAD_CHECKSUM);
+        if (is_stale)
+            return 0;
+        replay->has_passed_torn = replay->super->incompat & JBD2_INCOMPAT_ASYNC_COMMIT;
+        return replay->has_passed_torn ? 1 : refuse(replay, BAD_CHECKSUM);
     }
     replay->last_commit_seconds = seconds;
     replay->committed_count = replay->count;
     replay->transactions++;
-    replay->whole_sum = ~0U;
+    replay->whole_sum = JBD2_EMPTY_SUM;
     return 1;
 }
 
@@ -124,14 +128,15 @@ static int scan(struct replay *replay)
         int err = read_log(replay, replay->distance++, &block);
         if (err)
             return err;
-        enum jbd2_block_type type =
-            jbd2_block_type(block, replay->super->sequence + replay->transactions);
+        uint32_t sequence =
+            replay->super->sequence + replay->transactions + replay->has_passed_torn;
+        enum jbd2_block_type type = jbd2_block_type(block, sequence);
         if (type == JBD2_NOT_OURS)
             return 0;
         if (type == JBD2_COMMIT) {
-            int counts = scan_commit(replay, block);
-            if (counts <= 0)
-                return counts;
+            int goes_on = scan_commit(replay, block);
+            if (goes_on <= 0)
+                return goes_on;
             continue;
         }
         replay->is_suspect |= !jbd2_tail_checksum_ok(replay->super, block);
@@ -223,7 +228,7 @@ int journal_replay(struct journal *journal)
     struct replay replay = {
         .journal = journal,
         .super = &journal->super,
-        .whole_sum = ~0U,
+        .whole_sum = JBD2_EMPTY_SUM,
         .window = must_alloc_aligned(block_bytes, WINDOW_BLOCKS * block_bytes),
     };
     int err = scan(&replay);

@@ -100,6 +100,14 @@ uint64_t device_flush_ticket(struct device *device)
     return device->flushes_started + 1;
 }
 
+bool device_is_flushed(struct device *device, uint64_t ticket)
+{
+    pthread_mutex_lock(&device->flush_mutex);
+    bool is_done = device->flushes_done >= ticket && !device->flush_error;
+    pthread_mutex_unlock(&device->flush_mutex);
+    return is_done || !device->has_volatile_cache;
+}
+
 int device_flush_through(struct device *device, uint64_t ticket)
 {
     if (!device->has_volatile_cache || device->read_only)

@@ -88,5 +88,7 @@ int device_write_fua(struct device *device, uint64_t offset, const void *buffer,
  * After one failure every flush fails: the drive may have dropped its cache.
  */
 uint64_t device_flush_ticket(struct device *device);
+/* True if that FLUSH is done, or the drive needs none. Does not suspend. */
+bool device_is_flushed(struct device *device, uint64_t ticket);
 int device_flush_through(struct device *device, uint64_t ticket);
 int device_flush(struct device *device);

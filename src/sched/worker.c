@@ -9,8 +9,9 @@
 #include <unistd.h>
 
 /* Waking a sleeping thread costs about as much as a fast device's whole read. */
-#define SPIN_FOR_DEVICE_NS (200 * NS_PER_US)
+#define SPIN_FOR_DEVICE_NS (500 * NS_PER_US)
 #define SPIN_FOR_REQUEST_NS (50 * NS_PER_US)
+#define LINGER_NS (300 * NS_PER_US)
 
 static _Thread_local struct worker *this_worker;
 
@@ -98,6 +99,11 @@ static void sleep_until(struct worker *worker, uint64_t deadline_ns)
     worker->is_asleep = false;
 }
 
+void worker_linger(void)
+{
+    this_worker->lingers_until_ns = monotonic_ns() + LINGER_NS;
+}
+
 static bool should_spin(struct worker *worker, uint64_t now_ns, uint64_t idle_ns)
 {
     if (worker->sched->config.poll == POLL_OFF)
@@ -109,8 +115,8 @@ static bool should_spin(struct worker *worker, uint64_t now_ns, uint64_t idle_ns
         return false;
     if (worker->device_requests > 0)
         return idle_ns < SPIN_FOR_DEVICE_NS;
-    return idle_ns < SPIN_FOR_REQUEST_NS && worker->poller &&
-           worker->poller->is_hot(worker->poller);
+    bool expects_request = idle_ns < SPIN_FOR_REQUEST_NS || now_ns < worker->lingers_until_ns;
+    return expects_request && worker->poller && worker->poller->is_hot(worker->poller);
 }
 
 static void spin_once(struct worker *worker, uint64_t now_ns)

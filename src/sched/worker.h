@@ -50,6 +50,7 @@ struct worker {
     unsigned device_requests; /* in flight */
     unsigned yield_state;
     struct spin_governor governor;
+    uint64_t lingers_until_ns;
     struct fiber_queue ready;
     struct fiber_queue timers;
     SLIST_HEAD(, fiber) idle_fibers;
@@ -86,6 +87,8 @@ struct worker *sched_background_worker(struct sched *sched);
 
 /* NULL outside a worker. */
 struct worker *worker_self(void);
+/* Lets this worker spin for longer than usual, since its next request is likely to be near. */
+void worker_linger(void);
 void worker_enqueue(struct worker *worker, struct fiber *fiber);
 /* Makes the worker take another turn of its loop. Any thread may call it. */
 void worker_nudge(struct worker *worker);

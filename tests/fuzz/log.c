@@ -55,7 +55,7 @@ static void write_transaction(struct writer *writer, unsigned number, const char
     uint64_t revoked[] = {tags[COPIES - 1].pblk, base->geometry.block_count - 1};
     jbd2_revoke_encode(super, sequence, revoked, ARRAY_LEN(revoked),
                        next_control_block(writer, "revoke", number));
-    jbd2_commit_encode(super, sequence, (struct timespec){.tv_sec = 100 + number},
+    jbd2_commit_encode(super, sequence, (struct timespec){.tv_sec = 100 + number}, JBD2_EMPTY_SUM,
                        next_control_block(writer, "commit", number));
 }
 

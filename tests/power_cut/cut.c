@@ -22,8 +22,8 @@ void cut_power(const struct test_device *drive, uint64_t cut_at, unsigned *rando
         const struct command *write = drive->trace[i];
         if (!is_write(write))
             continue;
-        bool is_durable =
-            write->done_at < flushed || (write->op == IO_WRITE_FUA && write->done_at <= cut_at);
+        bool skips_cache = write->op == IO_WRITE_FUA || !drive->device->has_volatile_cache;
+        bool is_durable = write->done_at < flushed || (skips_cache && write->done_at <= cut_at);
         if (is_durable || rand_r(random_state) % 3 != 0) {
             if (is_durable || rand_r(random_state) % 100U < kept_percent)
                 memcpy(medium + write->offset, write->data, write->bytes);

@@ -1,7 +1,7 @@
 /* What a workload did to each file, and when, on the test drive's clock. */
 #pragma once
 
-#include "journal/journal.h"
+#include "fs/fs.h"
 #include "support/test_device.h"
 
 #define MAX_FILE_BYTES (384 * KIB)
@@ -42,7 +42,7 @@ struct history {
 };
 
 /* Mounts the drive, runs the seed's workload on it, and unmounts. */
-int workload_run(struct test_device *drive, unsigned seed, enum commit_mode mode,
+int workload_run(struct test_device *drive, unsigned seed, struct fs_config config,
                  struct history *history);
 void history_free(struct history *history);
 

@@ -42,24 +42,50 @@ static const char *const FORMATS[] = {
 static struct {
     unsigned first_seed;
     unsigned states;
-    enum commit_mode mode;
+    struct fs_config config;
     struct image image;
     uint8_t *formatted; /* the image before the workload */
     uint8_t *crashed;   /* and before a recovery */
     unsigned second_cuts;
 } rig = {.first_seed = 1, .states = 1000};
 
-static void format_image(unsigned seed)
+static void format_image(unsigned seed, unsigned volume_number)
 {
     char options[256];
     snprintf(options, sizeof(options),
-             "%s -m 0 -N 512 -U %08x-0000-4000-8000-000000000000 "
-             "-E nodiscard,hash_seed=%08x-0000-4000-8000-000000000001",
-             FORMATS[seed % ARRAY_LEN(FORMATS)], seed, seed);
+             "%s -m 0 -N 512 -U %08x-%04x-4000-8000-000000000000 "
+             "-E nodiscard,lazy_journal_init=1,hash_seed=%08x-0000-4000-8000-000000000001",
+             FORMATS[seed % ARRAY_LEN(FORMATS)], seed, volume_number, seed);
+    image_format(&rig.image, options);
+}
+
+static struct test_device *make_drive(unsigned seed)
+{
+    static const uint32_t transfer_limits[] = {8 * KIB, 32 * KIB, MIB};
+    struct test_device *drive =
+        test_device_create(worker_self()->sched, rig.image.bytes, IMAGE_BYTES, seed);
+    drive->device->max_request_bytes = transfer_limits[seed % ARRAY_LEN(transfer_limits)];
+    drive->device->has_volatile_cache = seed % 11 != 0;
+    return drive;
+}
+
+/* Some volumes are made over a former one, whose log is then still in the journal's blocks. */
+static int prepare_image(unsigned seed)
+{
     /* So that a block which is exposed before it is written shows. */
     memset(rig.image.bytes, 0xee, IMAGE_BYTES);
-    image_format(&rig.image, options);
+    int err = 0;
+    if (seed % 5 == 0) {
+        format_image(seed, 1);
+        struct test_device *drive = make_drive(seed);
+        struct history history = {0};
+        err = workload_run(drive, ~seed, rig.config, &history);
+        history_free(&history);
+        test_device_destroy(drive);
+    }
+    format_image(seed, 0);
     memcpy(rig.formatted, rig.image.bytes, IMAGE_BYTES);
+    return err;
 }
 
 /* With `cuts_again`, leaves the image as a second cut, somewhere in the recovery, would. */
@@ -69,7 +95,7 @@ static int recover_with_aiosfs(bool cuts_again, unsigned *random_state)
         memcpy(rig.crashed, rig.image.bytes, IMAGE_BYTES);
     struct test_device *drive = test_device_create(worker_self()->sched, rig.image.bytes,
                                                    IMAGE_BYTES, rand_r(random_state));
-    struct fs_config config = fs_default_config();
+    struct fs_config config = rig.config;
     config.commit_interval_s = 0;
     struct fs *fs;
     int err = fs_mount(drive->device, &config, &fs);
@@ -108,13 +134,12 @@ static bool state_is_sound(const struct history *history, uint64_t cut_at, enum 
 
 static int try_seed(unsigned seed)
 {
-    format_image(seed);
     hooks_seed(seed);
     worker_self()->yield_state = seed;
-    struct test_device *drive =
-        test_device_create(worker_self()->sched, rig.image.bytes, IMAGE_BYTES, seed);
+    bool is_sound = prepare_image(seed) == 0;
+    struct test_device *drive = make_drive(seed);
     struct history history = {0};
-    bool is_sound = workload_run(drive, seed, rig.mode, &history) == 0;
+    is_sound = is_sound && workload_run(drive, seed, rig.config, &history) == 0;
     if (!is_sound)
         log_line("the workload failed; repeat with --seed %u", seed);
 
@@ -144,9 +169,11 @@ static int try_seeds(void *sched UNUSED)
         if (try_seed(rig.first_seed + i) != EXIT_SUCCESS)
             return EXIT_BAD_STATE;
     printf("%u states sound, %u of them cut again in recovery; %" PRIu64 " commits, %" PRIu64
-           " checkpoints, %" PRIu64 " transactions replayed by aiosfs\n",
+           " of them in one write, %" PRIu64 " checkpoints, %" PRIu64
+           " transactions replayed by aiosfs\n",
            seeds * STATES_PER_SEED, rig.second_cuts, counter_total(COUNTER_commits),
-           counter_total(COUNTER_checkpoints), counter_total(COUNTER_replayed_transactions));
+           counter_total(COUNTER_commits_one_write), counter_total(COUNTER_checkpoints),
+           counter_total(COUNTER_replayed_transactions));
     return EXIT_SUCCESS;
 }
 
@@ -155,7 +182,9 @@ static bool parse_arguments(int argc, char **argv)
     static const struct option options[] = {
         {"seed", required_argument, NULL, 's'},
         {"states", required_argument, NULL, 'n'},
+        {"overlap", no_argument, NULL, 'O'},
         {"serial", no_argument, NULL, 'S'},
+        {"data-journal", no_argument, NULL, 'J'},
         {"break", required_argument, NULL, 'b'},
         {0},
     };
@@ -164,8 +193,10 @@ static bool parse_arguments(int argc, char **argv)
             rig.first_seed = strtoul(optarg, NULL, 10);
         else if (letter == 'n')
             rig.states = strtoul(optarg, NULL, 10);
-        else if (letter == 'S')
-            rig.mode = COMMIT_SERIAL;
+        else if (letter == 'O' || letter == 'S')
+            rig.config.commit_mode = letter == 'O' ? COMMIT_OVERLAP : COMMIT_SERIAL;
+        else if (letter == 'J')
+            rig.config.data_mode = DATA_JOURNAL;
         else if (letter != 'b' || !hooks_break(optarg))
             return false;
     }
@@ -174,9 +205,11 @@ static bool parse_arguments(int argc, char **argv)
 
 int main(int argc, char **argv)
 {
+    rig.config = fs_default_config();
     if (!parse_arguments(argc, argv))
-        return log_failure(EXIT_CANNOT_RUN, "usage: power_cut [--seed N] [--states N] [--serial] "
-                                            "[--break flush|revoke|data-wait|free-hold]");
+        return log_failure(EXIT_CANNOT_RUN,
+                           "usage: power_cut [--seed N] [--states N] [--overlap|--serial] "
+                           "[--data-journal] [--break SAFEGUARD]; hooks.c names the safeguards");
     image_create(&rig.image, IMAGE_BYTES);
     if (kernel_attach(&rig.image) != 0)
         return EXIT_CANNOT_RUN;

@@ -5,8 +5,10 @@
 #include "history.h"
 
 #include "base/log.h"
+#include "format/jbd2.h"
 #include "support/mounted.h"
 
+#include <bsd/sys/endian.h>
 #include <fcntl.h>
 #include <stdio.h>
 
@@ -96,14 +98,15 @@ static int create_file(struct actor *actor, struct slot *slot)
     return fs_open(workload->fs, slot->inode, O_RDWR, &slot->file);
 }
 
-static int write_at(struct actor *actor, struct slot *slot, uint64_t offset, uint64_t bytes)
+static int write_data(struct actor *actor, struct slot *slot, uint64_t offset, const uint8_t *data,
+                      uint64_t bytes)
 {
     bytes = min_u64(bytes, MAX_FILE_BYTES - min_u64(offset, MAX_FILE_BYTES));
     struct event event = {
         .kind = EVENT_WRITTEN,
         .began_at = now(actor),
         .offset = offset,
-        .data = noise + below(actor, MAX_FILE_BYTES),
+        .data = data,
     };
     ssize_t written = fs_write(actor->workload->fs, &ROOT, slot->file, offset, event.data, bytes,
                                below(actor, 8) == 0 ? O_DIRECT : 0);
@@ -113,6 +116,18 @@ static int write_at(struct actor *actor, struct slot *slot, uint64_t offset, uin
     slot->size = max_u64(slot->size, offset + written);
     record(actor, slot, event);
     return 0;
+}
+
+static int write_at(struct actor *actor, struct slot *slot, uint64_t offset, uint64_t bytes)
+{
+    return write_data(actor, slot, offset, noise + below(actor, MAX_FILE_BYTES), bytes);
+}
+
+/* A block that, in the log, would pass for one of the log's own. */
+static int write_magic(struct actor *actor, struct slot *slot)
+{
+    uint64_t offset = below(actor, slot->size + 1) / BLOCK * BLOCK;
+    return write_data(actor, slot, offset, noise, 4 + below(actor, BLOCK));
 }
 
 static int append(struct actor *actor, struct slot *slot)
@@ -268,16 +283,22 @@ static int churn_metadata(struct actor *actor, struct slot *slot)
 static int act(void *argument)
 {
     static int (*const steps[])(struct actor *, struct slot *) = {
-        append,  append, append,  overwrite,   overwrite,   write_in_bulk, write_in_bulk,
-        scatter, resize, reshape, remove_file, rename_file, toggle_xattr,  churn_metadata,
+        append,      append,        append,        overwrite,    overwrite,
+        write_magic, write_in_bulk, write_in_bulk, scatter,      resize,
+        reshape,     remove_file,   rename_file,   toggle_xattr, churn_metadata,
     };
+    const unsigned small_writes = 6;
     struct actor *actor = argument;
     for (unsigned step = 0; step < STEPS_PER_ACTOR; step++) {
         struct slot *slot = &actor->slots[below(actor, FILES_PER_ACTOR)];
-        int err = slot->history ? steps[below(actor, ARRAY_LEN(steps))](actor, slot)
-                                : create_file(actor, slot);
+        /* As a database does, which makes for long runs of one-write commits. */
+        bool writes_small = actor->sync_percent > 90 && below(actor, 4) != 0;
+        unsigned choice = below(actor, writes_small ? small_writes : ARRAY_LEN(steps));
+        int err = slot->history ? steps[choice](actor, slot) : create_file(actor, slot);
         if (!err && slot->history && below(actor, 100) < actor->sync_percent)
             err = sync_file(actor, slot);
+        if (below(actor, 100) == 0)
+            evict_everything(actor->workload->fs);
         if (err && err != -ENOSPC)
             return log_failure(err, "step %u of the workload failed: %s", step, strerror(-err));
     }
@@ -307,25 +328,30 @@ static int prepare_tree(struct workload *workload, uint64_t room_bytes)
                : fs_fallocate(fs, &ROOT, file, 0, 0, space.f_bavail * space.f_bsize - room_bytes);
 }
 
-int workload_run(struct test_device *drive, unsigned seed, enum commit_mode mode,
+static void make_noise(void)
+{
+    if (noise[0] != 0)
+        return;
+    for (unsigned i = 0, state = 1; i < sizeof(noise); i++)
+        noise[i] = 1 + rand_r(&state) % 255;
+    be32enc(noise, JBD2_MAGIC);
+}
+
+int workload_run(struct test_device *drive, unsigned seed, struct fs_config config,
                  struct history *history)
 {
-    if (noise[0] == 0)
-        for (unsigned i = 0, state = 1; i < sizeof(noise); i++)
-            noise[i] = 1 + rand_r(&state) % 255;
+    make_noise();
 
     struct workload workload = {.drive = drive, .history = history};
-    struct fs_config config = fs_default_config();
     config.cache.bytes = (2 + rand_r(&seed) % 6) * MIB;
     config.commit_interval_s = 0;
-    config.commit_mode = mode;
     int err = fs_mount(drive->device, &config, &workload.fs);
     if (err)
         return err;
     err = prepare_tree(&workload, (600 + rand_r(&seed) % 2000) * KIB);
 
     /* Constant fsyncs would hide a missing journal, so some actors hardly ever ask for one. */
-    static const unsigned sync_percents[] = {0, 3, 15, 60};
+    static const unsigned sync_percents[] = {0, 3, 15, 60, 95, 95};
     struct actor actors[ACTORS];
     unsigned started = err ? 0 : ACTORS;
     for (unsigned i = 0; i < started; i++) {

@@ -152,6 +152,7 @@ def test_an_unknown_option(lab, arguments):
         "backend=tape",
         "preload=maybe",
         "commit_mode=never",
+        "data=sometimes",
         "poll=always",
     ],
 )

@@ -57,7 +57,7 @@ def test_table_json_and_page_agree(folder):
     assert report["left_out"] == []
     for each in report["results"]:
         found = rows(each)
-        assert list(found) == ["ext4", "ext4 fast_commit", "aiosfs", "fuse2fs"]
+        assert list(found) == ["ext4", "ext4 fast_commit", "aiosfs", "aiosfs overlap", "fuse2fs"]
         ours = found["aiosfs"]
         assert ours["ratio"]["median"] == pytest.approx(
             ours["rates"][0] / found["ext4"]["rates"][0]
@@ -70,7 +70,7 @@ def test_table_json_and_page_agree(folder):
         assert f"{ours['ratio']['median']:.2f}" in text or ours["ratio"]["median"] < 0.1
     chart = (folder / "chart.svg").read_text()
     assert chart in page
-    assert len(ElementTree.fromstring(chart).findall("{*}rect")) == 1 + 2 * 3
+    assert len(ElementTree.fromstring(chart).findall("{*}rect")) == 1 + 2 * 4
     assert "src=" not in page
     assert "href=" not in page
     assert_nothing_left(folder)
@@ -80,7 +80,7 @@ def test_table_json_and_page_agree(folder):
     "names",
     [
         "randread-4k-2t seqread warmread libaio-32 io_uring-32 overwrite-fdatasync-4k-2t",
-        "everyday varmail-2t",
+        "everyday varmail-2t fsync-beside-bulk",
         "readrandom-2t fillsync-2t",
         "oltp-insert-2t",
     ],
@@ -107,6 +107,14 @@ def test_the_studies_switch_what_they_say(folder):
     assert all(step["verdict"] and step["figures"]["submit_us"] > 0 for step in steps)
     assert [row["setup"]["poll"] for row in polling["rows"][1:]] == ["off", "hybrid", "sqpoll"]
     assert "Left out: aiosfs poll=iopoll" in result.stdout
+
+
+def test_data_journal_is_compared_with_the_kernels(folder):
+    result = compare("--device", "fast", "--only", "journal-append-fsync-4k")
+    (found,) = report_in(folder)["results"]
+    assert found["baseline"] == "ext4 data=journal"
+    assert [row["setup"].get("data") for row in found["rows"]] == [None, "journal", "journal"]
+    assert "writes/flushes/KiB" in result.stdout
 
 
 def test_a_gain_within_the_noise_is_no_gain():

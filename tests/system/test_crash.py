@@ -1,6 +1,5 @@
 """After SIGKILL under load, everyone's replay of our journal keeps what fsync promised."""
 
-import re
 import subprocess
 import sys
 
@@ -8,20 +7,8 @@ import pytest
 
 from harness import tree
 from harness.calls import noise
-from harness.host import MIB, SCRIPTS, run, wait_until
-
-# What e2fsck says about a volume that the kernel left in a crash. Anything else is a repair.
-ROUTINE = [
-    r"",
-    r"Pass \w+: .*",
-    r"\w+\? yes",
-    r".*: (recovering journal|\*+ FILE SYSTEM WAS MODIFIED \*+|\d+/\d+ files .*)",
-    r"(Clearing|Truncating) orphaned inode .*",
-    r"Free (blocks|inodes) count wrong \(.*",
-    r"Orphan file \(inode \d+\) block \d+ is not clean\.",
-    r"Feature orphan_present is set but orphan file is clean\.",
-    r"Inode \d+ extent tree .* could be (shorter|narrower)\..*",
-]
+from harness.host import MIB, SCRIPTS, wait_until
+from harness.replay import REPLAYERS
 
 
 def kill_under_load(lab, mount, name, promises):
@@ -57,36 +44,15 @@ def assert_promises_kept(root, promised):
             assert not stale[:16], f"{path} exposes bytes that were never written to it"
 
 
-def replay_with_aiosfs(lab, image):
-    lab.mount(image).unmount()
-    image.assert_clean()
-
-
-def replay_with_kernel(lab, image):
-    with lab.kernel(image):
-        pass
-    image.assert_clean()
-
-
-def replay_with_e2fsck(_lab, image):
-    result = run("e2fsck", "-fy", image, check=False)
-    assert "recovering journal" in result.stdout
-    repairs = [
-        line for line in result.stdout.splitlines() if not re.fullmatch("|".join(ROUTINE), line)
-    ]
-    assert repairs == [], result.stdout
-    assert result.returncode in (0, 1)
-    image.assert_clean()
-
-
 @pytest.mark.parametrize(
     ("block_size", "features", "options", "promises"),
     [
         (4096, "^orphan_file", "", 300),
         (1024, "orphan_file,metadata_csum_seed", "cache_size=8M", 900),
         (2048, "^orphan_file", "commit_mode=serial,writeback_cache", 500),
+        (4096, "^orphan_file", "data=journal", 300),
     ],
-    ids=["4k", "1k", "2k"],
+    ids=["4k", "1k", "2k", "data-journal"],
 )
 def test_three_replays_agree(lab, transport, block_size, features, options, promises):
     # The smallest journal that mke2fs makes, so that the log wraps.
@@ -97,7 +63,7 @@ def test_three_replays_agree(lab, transport, block_size, features, options, prom
     assert image.needs_recovery()
 
     trees = {}
-    for replay in (replay_with_kernel, replay_with_e2fsck, replay_with_aiosfs):
+    for replay in REPLAYERS:
         copy = image.copy(replay.__name__)
         replay(lab, copy)
         with lab.kernel(copy, "ro") as root:

@@ -57,13 +57,15 @@ def test_commit_mode(lab, mode):
     mount = lab.mount(lab.image(), f"commit_mode={mode}")
     with opened(mount.root / "file") as fd:
         for number in range(30):
-            os.write(fd, noise(65536, number))
+            os.write(fd, noise(4096, number))
             os.fsync(fd)
     seen = mount.counters()
     assert seen["commits"] >= 30
     assert seen["log_blocks"] >= 30
     assert seen["device_flushes"] + seen["device_fua_writes"] >= 30
-    assert (seen["commits_overlapped"] > 0) == (mode != "serial")
+    assert (seen["commits_overlapped"] > 0) == (mode == "overlap")
+    assert seen["commits_one_write"] == (seen["commits"] if mode == "auto" else 0)
+    assert seen["log_data_blocks"] == (30 if mode == "auto" else 0)
     lab.verify(mount)
 
 

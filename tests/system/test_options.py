@@ -32,6 +32,8 @@ DAY_NS = 86_400 * 10**9
         ("poll=sqpoll", "poll", "sqpoll"),
         ("commit_mode=overlap", "commit_mode", "overlap"),
         ("commit_mode=serial", "commit_mode", "serial"),
+        ("data=ordered", "data", "ordered"),
+        ("data=journal", "data", "journal"),
     ],
 )
 def test_a_setting_is_reported_and_works(lab, transport, option, key, value):

@@ -13,15 +13,31 @@ def rig(*arguments):
 
 
 @pytest.mark.usefixtures("lab")
-@pytest.mark.parametrize(("states", "mode"), [(1000, ()), (200, ("--serial",))])
+@pytest.mark.parametrize(
+    ("states", "mode"),
+    [
+        (1000, ""),
+        (200, "--overlap"),
+        (100, "--serial"),
+        (200, "--data-journal"),
+        (100, "--data-journal --overlap"),
+        (100, "--data-journal --serial"),
+    ],
+)
 def test_every_state_after_a_cut_is_sound(states, mode):
-    result = rig("--states", str(states), *mode)
+    result = rig("--states", str(states), *mode.split())
     assert result.returncode == 0, result.stderr
     assert result.stdout.startswith(f"{states} states sound")
 
 
 @pytest.mark.usefixtures("lab")
-@pytest.mark.parametrize("safeguard", ["flush", "revoke", "data-wait", "free-hold"])
+@pytest.mark.parametrize(
+    "safeguard",
+    [
+        *("flush", "revoke", "data-wait", "free-hold"),
+        *("whole-sum", "flush-first", "relog", "data-revoke", "log-read"),
+    ],
+)
 def test_the_rig_notices_a_missing_safeguard_and_its_seed_repeats_that(safeguard):
     found = rig("--states", "5000", "--break", safeguard)
     verdict = found.stderr.splitlines()[-1]

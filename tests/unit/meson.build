@@ -6,6 +6,7 @@ support = declare_dependency(
     'support',
     'support/image.c',
     'support/mounted.c',
+    'support/syncer.c',
     'support/task.c',
     'support/test_device.c',
     dependencies: [core, cmocka],
@@ -15,7 +16,17 @@ support = declare_dependency(
 test_environment = environment()
 test_environment.append('PATH', '/usr/sbin', '/sbin')
 
-foreach name : ['commit', 'device_errors', 'lbio', 'read_path', 'readahead', 'safety', 'spin', 'stress']
+foreach name : [
+  'commit',
+  'device_errors',
+  'lbio',
+  'one_write',
+  'read_path',
+  'readahead',
+  'safety',
+  'spin',
+  'stress',
+]
   program = executable('test_' + name, 'test_@0@.c'.format(name), dependencies: support)
   test(name, program, env: test_environment, timeout: 120)
 endforeach

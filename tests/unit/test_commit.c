@@ -1,35 +1,17 @@
-/* The commit, shown by the order of events at the drive. */
-#include "support/mounted.h"
+/* The overlapped commit, shown by the order of events at the drive. */
+#include "support/syncer.h"
 #include "support/unit.h"
 
-struct syncer {
-    struct mounted *mounted;
-    struct fs_file *file;
-    struct task task;
-};
-
-static int sync_file(void *argument)
+static int overlap_setup(void **state)
 {
-    struct syncer *syncer = argument;
-    return fs_fsync(syncer->mounted->fs, syncer->file, false);
+    int err = mounted_setup(state);
+    struct mounted *mounted = *state;
+    mounted->config.commit_mode = COMMIT_OVERLAP;
+    remount(mounted);
+    return err;
 }
 
-static void start_sync(struct syncer *syncer, struct mounted *mounted, struct fs_file *file)
-{
-    *syncer = (struct syncer){.mounted = mounted, .file = file};
-    task_start(&syncer->task, worker_self(), sync_file, syncer);
-    let_others_run();
-}
-
-/* One block on disk, and a second that is only written. */
-static struct fs_file *file_with_an_append(struct mounted *mounted, const char *name)
-{
-    struct fs_file *file = open_file(mounted, name);
-    write_bytes(mounted, file, 0, BLOCK, FILLER);
-    assert_ok(fs_fsync(mounted->fs, file, false));
-    write_bytes(mounted, file, BLOCK, BLOCK, FILLER);
-    return file;
-}
+#define overlap_test(name) cmocka_unit_test_setup_teardown(name, overlap_setup, mounted_teardown)
 
 static void test_log_is_in_flight_with_the_data(void **state)
 {
@@ -229,18 +211,18 @@ static void test_failed_overwrite_reaches_each_open_file_once(void **state)
 static int run_all(void *sched UNUSED)
 {
     const struct CMUnitTest tests[] = {
-        mounted_test(test_log_is_in_flight_with_the_data),
-        mounted_test(test_serial_mode_logs_after_the_data),
-        mounted_test(test_commit_block_follows_durable_data_and_log),
-        mounted_test(test_commit_block_changes_one_sector),
-        mounted_test(test_later_fsyncs_share_the_next_commit),
-        mounted_test(test_overwrite_is_flushed_without_a_commit),
-        mounted_test(test_clean_file_sends_nothing),
-        mounted_test(test_reloaded_inode_still_commits),
-        mounted_test(test_no_flush_without_a_volatile_cache),
-        mounted_test(test_failed_data_write_aborts),
-        mounted_test(test_failed_log_write_aborts),
-        mounted_test(test_failed_overwrite_reaches_each_open_file_once),
+        overlap_test(test_log_is_in_flight_with_the_data),
+        overlap_test(test_serial_mode_logs_after_the_data),
+        overlap_test(test_commit_block_follows_durable_data_and_log),
+        overlap_test(test_commit_block_changes_one_sector),
+        overlap_test(test_later_fsyncs_share_the_next_commit),
+        overlap_test(test_overwrite_is_flushed_without_a_commit),
+        overlap_test(test_clean_file_sends_nothing),
+        overlap_test(test_reloaded_inode_still_commits),
+        overlap_test(test_no_flush_without_a_volatile_cache),
+        overlap_test(test_failed_data_write_aborts),
+        overlap_test(test_failed_log_write_aborts),
+        overlap_test(test_failed_overwrite_reaches_each_open_file_once),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

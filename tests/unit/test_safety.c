@@ -6,11 +6,13 @@
 #include <fcntl.h>
 #include <stdio.h>
 
+/* With its blocks at home, and no longer in the log. */
 static struct fs_file *synced_file(struct mounted *mounted, const char *name, size_t bytes)
 {
     struct fs_file *file = open_file(mounted, name);
     write_bytes(mounted, file, 0, bytes, FILLER);
     assert_ok(fs_fsync(mounted->fs, file, false));
+    assert_ok(journal_checkpoint(mounted->fs->journal));
     return file;
 }
 
@@ -39,7 +41,8 @@ static void test_tail_is_zeroed_only_after_the_size_commits(void **state)
     assert_ok(fs_sync(mounted->fs));
     const struct command *tail = test_device_find(mounted->drive, mark, is_data_write);
     assert_true(all_zero(tail->data + 100, BLOCK - 100));
-    assert_true(tail->sent_at > test_device_find(mounted->drive, mark, is_commit_write)->done_at);
+    assert_true(tail->sent_at >
+                test_device_find(mounted->drive, mark, is_one_write_commit)->done_at);
 }
 
 static void test_tail_that_is_zero_only_in_the_cache_is_written(void **state)

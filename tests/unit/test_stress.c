@@ -237,11 +237,19 @@ static void test_on_a_full_disk_with_a_small_log(void **state)
     stress(*state, "-b 1024 -J size=1 -N 256", 4 * MIB);
 }
 
+static void test_with_all_data_in_a_small_log(void **state)
+{
+    struct mounted *mounted = *state;
+    mounted->config.data_mode = DATA_JOURNAL;
+    stress(mounted, "-b 4096 -J size=4", 8 * MIB);
+}
+
 static int run_all(void *sched UNUSED)
 {
     const struct CMUnitTest tests[] = {
         mounted_test(test_with_room),
         mounted_test(test_on_a_full_disk_with_a_small_log),
+        mounted_test(test_with_all_data_in_a_small_log),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,7 +1,9 @@
 #include "mounted.h"
 
+#include "format/jbd2.h"
 #include "unit.h"
 
+#include <bsd/sys/endian.h>
 #include <fcntl.h>
 
 const struct caller ROOT = {0};
@@ -9,6 +11,17 @@ const struct caller ROOT = {0};
 bool is_data_write(const struct command *command)
 {
     return is_write(command) && command->data[0] == FILLER && command->data[1] == FILLER;
+}
+
+static bool ends_in_commit_block(const struct command *command)
+{
+    const uint8_t *last = is_write(command) ? command->data + command->bytes - BLOCK : NULL;
+    return last && be32dec(last) == JBD2_MAGIC && be32dec(last + 4) == JBD2_COMMIT;
+}
+
+bool is_one_write_commit(const struct command *command)
+{
+    return is_descriptor_write(command) && ends_in_commit_block(command);
 }
 
 int mounted_setup(void **state)
@@ -88,4 +101,14 @@ ssize_t read_into(struct fs *fs, struct fs_file *file, uint64_t offset, size_t b
     uint8_t *end = buffer;
     int err = fs_read(fs, file, offset, bytes, copy_out, &end);
     return err ? err : end - buffer;
+}
+
+void evict_everything(struct fs *fs)
+{
+    struct cache *cache = fs_root(fs)->volume->cache;
+    struct page **pages = must_alloc(cache->page_count * sizeof(*pages));
+    for (size_t i = 0; i < cache->page_count; i++)
+        pages[i] = page_alloc(cache);
+    pages_put(cache, pages, cache->page_count);
+    free(pages);
 }

@@ -20,6 +20,7 @@ struct mounted {
 extern const struct caller ROOT;
 
 bool is_data_write(const struct command *command);
+bool is_one_write_commit(const struct command *command);
 
 /* For cmocka. The teardown unmounts, and fails unless e2fsck is content. */
 int mounted_setup(void **state);
@@ -37,3 +38,5 @@ void write_bytes(struct mounted *mounted, struct fs_file *file, uint64_t offset,
 /* The bytes read, or an error. */
 ssize_t read_into(struct fs *fs, struct fs_file *file, uint64_t offset, size_t bytes,
                   uint8_t *buffer);
+/* Whatever is needed again must then come from the drive, or from the journal. */
+void evict_everything(struct fs *fs);

@@ -14,7 +14,7 @@ from .results import Sample
 from .shell import CompareError, interrupted, require, run, watchdog
 from .systems import AIOSFS, EXT4, Mount, System, check_available, mounted
 
-SETUP_KEYS = ("backend", "transport", "poll", "commit_mode", "workers", "fixed_buffers")
+SETUP_KEYS = ("backend", "transport", "poll", "commit_mode", "data", "workers", "fixed_buffers")
 # Requests are merged, and readahead may have fetched a little before the count began.
 EVIDENCE_SHARE = 0.9
 LOAD_SAMPLE_S = 0.3
@@ -104,6 +104,7 @@ class Bench:
             "rate": count / outcome.seconds,
             "p50_us": outcome.p50_us,
             "p99_us": outcome.p99_us,
+            "bulk_mib_per_s": outcome.bulk_mib_per_s,
             "cpu_us_per_op": (busy_after - busy_before) * 1e6 / count,
             "daemon_memory_mib": memory_kib and memory_kib / 1024,
         }
@@ -111,6 +112,8 @@ class Bench:
             figures |= {f"{key}_per_op": n / count for key, n in traffic._asdict().items()}
         if stats:
             figures["requests_per_op"] = stats["counters"]["fuse_requests"] / count
+            if outcome.least_writes:
+                figures["checkpoints"] = stats["counters"]["checkpoints"]
             kind = "fsync_submit" if outcome.least_writes else "read_submit"
             figures["submit_us"] = stats["latency"][kind]["p50_us"] or None
         return Sample(

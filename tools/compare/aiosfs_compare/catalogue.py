@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from .crowded import SyncBesideBulk
 from .databases import FillSync, OltpInsert, ReadRandom, SqliteCommits
 from .everyday import Creates, GitClone, Rsync, StreamingWrite, Untar
 from .fio import Read, SyncedWrite
@@ -15,6 +16,12 @@ DEVICES = ("fast", "disk")
 PEERS = (EXT4, AIOSFS, FUSE2FS)
 SYNC_PEERS = (EXT4, FAST_COMMIT, AIOSFS, FUSE2FS)
 RING = System("aiosfs ring", "aiosfs", "transport=uring")
+OVERLAP = System("aiosfs overlap", "aiosfs", "commit_mode=overlap")
+DATA_JOURNAL_PEERS = (
+    System("ext4 data=journal", "ext4", "data=journal"),
+    System("aiosfs data=journal", "aiosfs", "data=journal"),
+    System("aiosfs data=journal, overlap", "aiosfs", "data=journal,commit_mode=overlap"),
+)
 SIZES_KIB = (4, 8, 16, 32, 64, 128)
 FEW_THREADS = (1, 2, 4, 8)
 MANY_THREADS = (*FEW_THREADS, 16, 32)
@@ -71,7 +78,20 @@ def synced_writes(pattern: str, call: str) -> Iterator[Workload]:
         if threads > 1:
             name, title = f"{name}-{threads}t", f"{title}, {threads} threads"
         job = SyncedWrite(call, size * KIB, threads, appends=pattern == "append")
-        yield Workload(name, group, title, job, SYNC_PEERS)
+        systems = (EXT4, FAST_COMMIT, AIOSFS, OVERLAP, FUSE2FS) if job.appends else SYNC_PEERS
+        yield Workload(name, group, title, job, systems)
+
+
+def data_journal() -> Iterator[Workload]:
+    for name, title, job in (
+        ("append-fsync-4k", "4K append + fsync", SyncedWrite()),
+        ("append-fsync-4k-8t", "4K append + fsync, 8 threads", SyncedWrite(threads=8)),
+        ("overwrite-fsync-4k", "4K overwrite + fsync", SyncedWrite(appends=False)),
+        ("varmail", "Varmail", Varmail(1)),
+        ("seqwrite", "Sequential write + fsync", StreamingWrite()),
+    ):
+        full_title = f"{title}, data=journal"
+        yield Workload(f"journal-{name}", "data-journal", full_title, job, DATA_JOURNAL_PEERS)
 
 
 def applications() -> Iterator[Workload]:
@@ -97,11 +117,16 @@ def everyday() -> Iterator[Workload]:
 
 def one_by_one(*mechanisms: tuple[str, str]) -> tuple[System, ...]:
     """Each mechanism is a label, and the option that switches it off."""
-    switches = [switch for _, switch in mechanisms]
-    steps = [EXT4, System("aiosfs, all off", "aiosfs", ",".join(switches))]
+
+    def without(switched_off: tuple[tuple[str, str], ...]) -> str:
+        """Of two values for one option, the earlier mechanism's counts."""
+        options = {switch.partition("=")[0]: switch for _, switch in reversed(switched_off)}
+        return ",".join(options.values())
+
+    steps = [EXT4, System("aiosfs, all off", "aiosfs", without(mechanisms))]
     for count, (label, switch) in enumerate(mechanisms, 1):
         evidence = {"backend=sync": "backend", "fixedbufs=off": "fixed_buffers"}.get(switch, "")
-        steps.append(System(f"+ {label}", "aiosfs", ",".join(switches[count:]), evidence=evidence))
+        steps.append(System(f"+ {label}", "aiosfs", without(mechanisms[count:]), evidence=evidence))
     return tuple(steps)
 
 
@@ -114,7 +139,11 @@ def studies() -> Iterator[Workload]:
         ("lazy insertion", "lazy_insert=off"),
         ("fixed buffers", "fixedbufs=off"),
     )
-    sync_steps = one_by_one(*block_layer, ("overlapped commit", "commit_mode=serial"))
+    sync_steps = one_by_one(
+        *block_layer,
+        ("overlapped commit", "commit_mode=serial"),
+        ("one-write commit", "commit_mode=overlap"),
+    )
     modes = ("off", "hybrid", "iopoll", "sqpoll")
     polling = (EXT4, *(System(f"aiosfs poll={mode}", "aiosfs", f"poll={mode}") for mode in modes))
     for name, title, job, steps in (
@@ -135,6 +164,14 @@ WORKLOADS = [
         for call in ("fsync", "fdatasync")
         for workload in synced_writes(pattern, call)
     ),
+    Workload(
+        "fsync-beside-bulk",
+        "append-fsync",
+        "4K append + fsync beside a bulk writer",
+        SyncBesideBulk(),
+        (EXT4, FAST_COMMIT, AIOSFS),
+    ),
+    *data_journal(),
     *applications(),
     *everyday(),
     *studies(),

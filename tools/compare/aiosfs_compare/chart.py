@@ -6,7 +6,7 @@ from html import escape
 from .results import Ratio, Result, Row
 from .table import heading, ratio_text
 
-WIDTH, BARS_LEFT, BARS_WIDTH = 760, 170, 520
+WIDTH, BARS_LEFT, BARS_WIDTH = 780, 190, 520
 LINE = 19
 # Told apart by colour-blind readers too.
 COLOURS = {"aiosfs": "#0072b2", "ext4": "#8a8f98", "fuse2fs": "#e69f00"}

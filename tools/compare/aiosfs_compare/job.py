@@ -33,6 +33,8 @@ class Outcome:
     # What the device must have seen, if the run was as cold or as durable as it claims.
     least_read_bytes: int = 0
     least_writes: int = 0
+    # Of a writer in the background.
+    bulk_mib_per_s: float | None = None
 
 
 class Job(ABC):

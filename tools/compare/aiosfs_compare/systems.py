@@ -34,11 +34,12 @@ MOUNT_TYPES = {"ext4": r"ext4", "aiosfs": r"fuse\.aiosfs", "fuse2fs": r"fuse(blk
 UNOFFERED = re.compile(r"leave out (transport|poll)=")
 
 
-def mount_type(root: Path) -> str | None:
+def mount_entry(root: Path) -> list[str] | None:
+    """The fields of its line in /proc/self/mounts."""
     escaped = re.sub(r"[ \t\n\\]", lambda match: f"\\{ord(match[0]):03o}", str(root))
     lines = Path("/proc/self/mounts").read_text(errors="replace").splitlines()
-    types = [fields[2] for fields in map(str.split, lines) if fields[1] == escaped]
-    return types[-1] if types else None
+    entries = [fields for fields in map(str.split, lines) if fields[1] == escaped]
+    return entries[-1] if entries else None
 
 
 def check_available(system: System, device: Device) -> None:
@@ -84,9 +85,11 @@ class Mount:
             if UNOFFERED.search(str(error)):
                 raise UnavailableError(str(error).partition("aiosfs: ")[2]) from error
             raise
-        found = mount_type(self.root) or "nothing"
+        _, _, found, shown, *_ = mount_entry(self.root) or ["nothing"] * 4
         if not re.fullmatch(MOUNT_TYPES[self.system.kind], found):
             raise CompareError(f"expected a mount of {self.system.kind}, and found {found}")
+        if self.system.kind == "ext4" and self.system.options not in ("", *shown.split(",")):
+            raise CompareError(f"asked for {self.system.options}, and got {shown}")
         stats = self.stats()
         if stats.get(self.system.evidence) in ("sync", False):
             found = f"{self.system.evidence}={stats[self.system.evidence]}"
@@ -137,7 +140,7 @@ class Mount:
             # First, since that frees the programs which still wait for it.
             if self.daemon:
                 self.daemon.stop()
-            if mount_type(self.root):
+            if mount_entry(self.root):
                 self.release(lazily=True)
 
 

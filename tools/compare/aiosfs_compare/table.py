@@ -3,6 +3,7 @@
 import textwrap
 
 from .results import Report, Result, Row
+from .shell import KIB
 
 EMULATED = "EMULATED DRIVE: this run tests the path. Its timings are not results."
 NO_JOURNAL = "fuse2fs writes no journal, so its syncs promise less than the others'."
@@ -34,26 +35,46 @@ def is_study(result: Result) -> bool:
     return result.group == "ablation"
 
 
+def has_figure(result: Result, key: str) -> bool:
+    return any(key in row.figures for row in result.rows)
+
+
+def extra_cells(result: Result, row: Row) -> dict[str, str]:
+    """By title: what only some kinds of result show."""
+    figures = row.figures
+    if is_study(result):
+        return {"to submit µs": figure(figures.get("submit_us")), "this step": row.verdict or ""}
+    if has_figure(result, "bulk_mib_per_s"):
+        return {"bulk MiB/s": figure(figures.get("bulk_mib_per_s"))}
+    if not has_figure(result, "checkpoints"):
+        return {}
+    if "writes_per_op" not in figures:
+        return {"writes/flushes/KiB": ""}
+    sent = (
+        figures["writes_per_op"],
+        figures["flushes_per_op"],
+        figures["written_bytes_per_op"] / KIB,
+    )
+    return {"writes/flushes/KiB": "{:.1f} / {:.1f} / {:3.0f}".format(*sent)}
+
+
 def cells(result: Result, row: Row) -> list[str]:
     ratio = row.ratio
     rate = row.figures["rate"]
-    line = [
+    return [
         row.system,
         figure(rate),
         f"±{(max(row.rates) - min(row.rates)) / 2 / rate:.0%}",
         f"{ratio_text(ratio.median)}x" if ratio else "",
         f"{ratio_text(ratio.least)}-{ratio_text(ratio.most)}" if ratio else "",
         *(figure(row.figures.get(key)) for key in COLUMNS.values()),
+        *extra_cells(result, row).values(),
     ]
-    if is_study(result):
-        line += [figure(row.figures.get("submit_us")), row.verdict or ""]
-    return line
 
 
 def grid(result: Result) -> list[list[str]]:
     titles = ["", result.unit, "spread", f"vs {result.baseline}", "range", *COLUMNS]
-    if is_study(result):
-        titles += ["to submit µs", "this step"]
+    titles += extra_cells(result, result.rows[0])
     return [titles, *(cells(result, row) for row in result.rows)]
 
 

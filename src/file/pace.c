@@ -1,0 +1,50 @@
+#include "file/pace.h"
+
+/* Writers to the file wait while a step runs. */
+#define STEP_BYTES (4 * MIB)
+#define IN_FLIGHT_BYTES (8 * MIB)
+/* In place of both, for a while after each small fsync. */
+#define GENTLE_BYTES (512 * KIB)
+#define GENTLE_FOR_NS (20 * NS_PER_MS)
+#define LONGEST_GIVING_WAY_NS (2 * NS_PER_MS)
+
+void pace_small_sync_begins(struct pace *pace)
+{
+    pace->gentle_until_ns = monotonic_ns() + GENTLE_FOR_NS;
+    pthread_mutex_lock(&pace->mutex);
+    pace->syncs_begun++;
+    pthread_mutex_unlock(&pace->mutex);
+}
+
+void pace_small_sync_ends(struct pace *pace)
+{
+    pthread_mutex_lock(&pace->mutex);
+    pace->syncs_ended++;
+    waitq_wake_all(&pace->sync_ended);
+    pthread_mutex_unlock(&pace->mutex);
+}
+
+void pace_give_way(struct pace *pace)
+{
+    uint64_t deadline_ns = monotonic_ns() + LONGEST_GIVING_WAY_NS;
+    pthread_mutex_lock(&pace->mutex);
+    uint64_t begun = pace->syncs_begun;
+    while (pace->syncs_ended < begun && monotonic_ns() < deadline_ns)
+        waitq_wait_until(&pace->sync_ended, &pace->mutex, "a small fsync", deadline_ns);
+    pthread_mutex_unlock(&pace->mutex);
+}
+
+static bool is_gentle(const struct pace *pace)
+{
+    return monotonic_ns() < pace->gentle_until_ns;
+}
+
+uint64_t pace_step_bytes(const struct pace *pace)
+{
+    return is_gentle(pace) ? GENTLE_BYTES : STEP_BYTES;
+}
+
+uint64_t pace_in_flight_bytes(const struct pace *pace)
+{
+    return is_gentle(pace) ? GENTLE_BYTES : IN_FLIGHT_BYTES;
+}

@@ -1,0 +1,22 @@
+/* Which way dirty pages go to the device. A block that is live in the log always goes there. */
+#pragma once
+
+#include "file/flusher.h"
+
+enum route {
+    ROUTE_HOME,
+    ROUTE_HOME_FUA, /* durable without a FLUSH */
+    ROUTE_LOG,
+};
+
+enum writeback_reason {
+    WRITEBACK_DATA, /* times may stay behind */
+    WRITEBACK_ALL,
+    WRITEBACK_FOR_FDATASYNC,
+    WRITEBACK_FOR_FSYNC,
+};
+
+bool sync_is_small(struct inode *inode);
+/* With the inode's lock and its writeback lock held. */
+enum route route_choose(const struct flusher *flusher, struct inode *inode,
+                        enum writeback_reason reason);

@@ -1,0 +1,193 @@
+/* A transaction's record in the log, and the three ways of making it durable. */
+#include "base/counters.h"
+#include "journal/internal.h"
+
+/* A longer record takes several commands, and to some drives each FUA is a whole flush. */
+#define ONE_WRITE_BYTES MIB
+
+struct record {
+    struct commit *commit;
+    struct journal *journal;
+    struct page **control_blocks; /* revoke, descriptor and commit blocks */
+    size_t control_count;
+    uint32_t whole_sum;
+    struct io_batch batch;
+};
+
+static size_t control_blocks(const struct commit *commit)
+{
+    const struct jbd2_super *super = &commit->journal->super;
+    return div_round_up(commit->transaction->revoke_count, jbd2_revokes_per_block(super)) +
+           div_round_up(commit->frozen_count, jbd2_tags_per_descriptor(super)) + 1;
+}
+
+size_t record_blocks(const struct commit *commit)
+{
+    return control_blocks(commit) + commit->frozen_count;
+}
+
+static uint8_t *new_control_block(struct record *record)
+{
+    struct page *page = page_alloc(record->journal->cache);
+    record->control_blocks[record->control_count++] = page;
+    return page->data;
+}
+
+static void put_at_position(struct record *record, const uint8_t *block)
+{
+    struct journal *journal = record->journal;
+    io_batch_add(&record->batch, log_offset(journal, record->commit->position), block,
+                 journal->super.block_bytes);
+}
+
+static void append(struct record *record, const uint8_t *block)
+{
+    put_at_position(record, block);
+    record->commit->position = log_advance(record->journal, record->commit->position, 1);
+}
+
+static void append_and_sum(struct record *record, const uint8_t *block)
+{
+    record->whole_sum = jbd2_whole_sum_add(&record->journal->super, record->whole_sum, block);
+    append(record, block);
+}
+
+static void append_revokes(struct record *record)
+{
+    const struct jbd2_super *super = &record->journal->super;
+    const struct transaction *transaction = record->commit->transaction;
+    unsigned per_block = jbd2_revokes_per_block(super);
+    for (size_t done = 0; done < transaction->revoke_count; done += per_block) {
+        uint8_t *block = new_control_block(record);
+        jbd2_revoke_encode(super, transaction->tid, transaction->revokes + done,
+                           min_u64(per_block, transaction->revoke_count - done), block);
+        append(record, block);
+    }
+}
+
+static void append_copies(struct record *record)
+{
+    const struct jbd2_super *super = &record->journal->super;
+    const struct commit *commit = record->commit;
+    tid_t tid = commit->transaction->tid;
+    unsigned per_descriptor = jbd2_tags_per_descriptor(super);
+    struct jbd2_tag *tags =
+        must_alloc(min_u64(per_descriptor, commit->frozen_count) * sizeof(*tags));
+    for (size_t done = 0; done < commit->frozen_count; done += per_descriptor) {
+        struct frozen **frozen = commit->frozen + done;
+        unsigned count = min_u64(per_descriptor, commit->frozen_count - done);
+        for (unsigned i = 0; i < count; i++)
+            tags[i] = (struct jbd2_tag){frozen[i]->pblk,
+                                        jbd2_tag_checksum(super, tid, frozen[i]->copy->data),
+                                        frozen[i]->is_escaped};
+        uint8_t *descriptor = new_control_block(record);
+        jbd2_descriptor_encode(super, tid, tags, count, descriptor);
+        append_and_sum(record, descriptor);
+        for (unsigned i = 0; i < count; i++)
+            append_and_sum(record, frozen[i]->copy->data);
+    }
+    free(tags);
+}
+
+/*
+ * The commit block is zeros after its first sector, but a v3 checksum covers them all. With those
+ * zeros already on the disk, a power cut leaves it old or new, and never looking damaged.
+ */
+static void blank_commit_place(struct record *record)
+{
+    const struct jbd2_super *super = &record->journal->super;
+    if (jbd2_has_block_checksums(super) && super->block_bytes > record->journal->device->lba_bytes)
+        put_at_position(record, memset(new_control_block(record), 0, super->block_bytes));
+}
+
+static uint8_t *build_commit_block(struct record *record)
+{
+    struct journal *journal = record->journal;
+    /* Replay takes a time that goes backwards as the sign of a stale block. */
+    struct timespec now = wall_clock();
+    now.tv_sec = journal->last_commit_seconds = max_u64(now.tv_sec, journal->last_commit_seconds);
+    uint8_t *block = new_control_block(record);
+    jbd2_commit_encode(&journal->super, record->commit->transaction->tid, now, record->whole_sum,
+                       block);
+    return block;
+}
+
+static bool ordered_data_is_durable(const struct commit *commit)
+{
+    struct journal *journal = commit->journal;
+    pthread_mutex_lock(&journal->mutex);
+    bool has_ended = commit->transaction->data_writes == 0;
+    uint64_t ticket = commit->transaction->flush_ticket;
+    pthread_mutex_unlock(&journal->mutex);
+    return has_ended && device_is_flushed(journal->device, ticket);
+}
+
+static bool one_write_is_safe(const struct commit *commit)
+{
+    const struct journal *journal = commit->journal;
+    /* The checksum leaves out revokes. And to Linux and e2fsck, "torn at 0" means "not torn". */
+    bool replay_sees_tears =
+        commit->transaction->revoke_count == 0 && (uint32_t)commit->transaction->tid != 0;
+    return journal->config.mode == COMMIT_AUTO && replay_sees_tears &&
+           ordered_data_is_durable(commit) && !journal->is_aborted;
+}
+
+static int write_at_once(struct record *record)
+{
+    io_batch_begin(&record->batch, record->journal->device, IO_WRITE_FUA);
+    append_copies(record);
+    append(record, build_commit_block(record));
+    io_batch_submit(&record->batch);
+    page_pool_refill(record->journal->cache);
+    int err = io_batch_wait(&record->batch);
+    COUNT(commits_one_write, !err);
+    return err;
+}
+
+static int write_in_steps(struct record *record)
+{
+    struct journal *journal = record->journal;
+    struct transaction *transaction = record->commit->transaction;
+    if (journal->config.mode == COMMIT_SERIAL)
+        transaction_wait_for_data(journal, transaction);
+
+    io_batch_begin(&record->batch, journal->device, IO_WRITE);
+    append_revokes(record);
+    append_copies(record);
+    blank_commit_place(record);
+    io_batch_submit(&record->batch);
+    const uint8_t *commit_block = build_commit_block(record);
+    page_pool_refill(journal->cache);
+
+    /* Invariant 3. A failed data write has aborted the journal by the time it counts as done. */
+    int err = io_batch_wait(&record->batch);
+    transaction_wait_for_data(journal, transaction);
+    if (!err && !journal->is_aborted)
+        err = device_flush(journal->device);
+    if (err || journal->is_aborted)
+        return -EIO;
+
+    io_batch_begin(&record->batch, journal->device, IO_WRITE_FUA);
+    append(record, commit_block);
+    err = io_batch_wait(&record->batch);
+    COUNT(commits_overlapped, !err && journal->config.mode != COMMIT_SERIAL);
+    return err;
+}
+
+int record_write(struct commit *commit)
+{
+    struct journal *journal = commit->journal;
+    struct record record = {
+        .commit = commit,
+        .journal = journal,
+        /* One more, for blank_commit_place(). */
+        .control_blocks = must_alloc((control_blocks(commit) + 1) * sizeof(struct page *)),
+        .whole_sum = JBD2_EMPTY_SUM,
+    };
+    bool is_short = record_blocks(commit) * journal->super.block_bytes <= ONE_WRITE_BYTES;
+    int err =
+        is_short && one_write_is_safe(commit) ? write_at_once(&record) : write_in_steps(&record);
+    pages_put(journal->cache, record.control_blocks, record.control_count);
+    free(record.control_blocks);
+    return err;
+}
