@@ -124,7 +124,9 @@ def test_a_former_volumes_log_is_not_replayed(lab, logged):
     lazily = ("-E", "nodiscard,lazy_journal_init=1")
     run("mke2fs", "-qF", "-t", "ext4", "-b", BLOCK, "-J", "size=4", "-m0", *lazily, image)
     assert noise(3 * BLOCK) in image.path.read_bytes()
-    lab.mount(image).crash()
+    mount = lab.mount(image)
+    assert mount.counters()["commits"] == 0
+    mount.crash()
     assert_every_replay_has(lab, image, {})
 
 

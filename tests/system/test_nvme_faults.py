@@ -30,7 +30,7 @@ def test_bad_sectors_give_eio_after_bounded_retries_and_spare_the_rest(lab, gues
     script = """
         mount_volume /dev/ng0n1 2>log
         refused read cat $mnt/unreadable
-        refused write dd if=/dev/zero of=$mnt/unwritable bs=4k count=1 conv=notrunc,fsync
+        refused write dd if=/dev/zero of=$mnt/unwritable bs=4k count=1 conv=notrunc,fdatasync
         echo later | dd of=$mnt/later conv=fsync status=none
         unmount_after_failure
     """
@@ -55,7 +55,7 @@ def test_bad_sectors_give_eio_after_bounded_retries_and_spare_the_rest(lab, gues
 def test_a_failed_flush_is_never_a_successful_fsync(lab, guest):
     image = image_with_files(lab)
     script = """
-        mount_volume /dev/ng0n1 2>log
+        mount_volume /dev/ng0n1 -o commit_mode=overlap 2>log
         for number in {1..20}; do
             echo $number | dd of=$mnt/file$number conv=fsync status=none 2>fsync || break
             echo $number >promised
@@ -83,7 +83,7 @@ def test_a_failed_read_and_a_failed_flush_over_fabrics(lab, guest):
     os.truncate(image, (end + 8) * SECTOR)
     script = f"""
         export_over_loop "0 $(drive_sectors) linear /dev/nvme0n1 0"
-        mount_volume /dev/ng1n1 2>log
+        mount_volume /dev/ng1n1 -o commit_mode=overlap 2>log
         replace_table "0 {bad} linear /dev/nvme0n1 0
             {bad} 8 flakey /dev/nvme0n1 {bad} 0 1000 1 error_reads
             {bad + 8} {end - bad} linear /dev/nvme0n1 {bad + 8}"
@@ -165,17 +165,19 @@ def recover(lab, image, replayer):
 def test_flush_and_fua_reach_the_drive(lab, guest):
     image = image_with_files(lab)
     state = image.copy("state")
-    payload = noise(40 * KIB + 1)
-    (guest.folder / "payload").write_bytes(payload)
+    # For an overlapped commit and for one in one write.
+    payloads = [noise(80 * KIB + 1), noise(8 * KIB + 1)]
+    for parity, payload in enumerate(payloads):
+        (guest.folder / f"payload{parity}").write_bytes(payload)
     script = """
         truncate -s 32M /run/writes
         log=$(losetup --find --show /run/writes)
         export_over_loop "0 $(drive_sectors) log-writes /dev/nvme0n1 $log"
         mount_volume /dev/ng1n1
         for number in {1..6}; do
-            cp payload $mnt/unsynced$number
+            cp payload0 $mnt/unsynced$number
             rm -f $mnt/unsynced$((number - 2))
-            dd if=payload of=$mnt/synced$number bs=64k conv=fsync status=none
+            dd if=payload$((number % 2)) of=$mnt/synced$number bs=128k conv=fsync status=none
             dmsetup message under 0 mark synced
         done
         unmount_volume
@@ -186,10 +188,12 @@ def test_flush_and_fua_reach_the_drive(lab, guest):
         cp --sparse=always /run/writes writes
     """
     guest.run(image, script)
-    assert guest.json("stats.json")["backend"] == "nvme"
+    stats = guest.json("stats.json")
+    assert stats["backend"] == "nvme"
+    assert min(stats["counters"][key] for key in ("commits_one_write", "commits_overlapped")) > 0
     log = list(read_write_log(guest.folder / "writes"))
-    for flag in (FLUSH, FUA, MARK):
-        assert sum(bool(entry.flags & flag) for entry in log) >= 6
+    for flag, least in ((FLUSH, 3), (FUA, 6), (MARK, 6)):
+        assert sum(bool(entry.flags & flag) for entry in log) >= least
 
     promised = 0
     replayers = itertools.cycle(["aiosfs", "kernel", "e2fsck"])
@@ -203,4 +207,4 @@ def test_flush_and_fua_reach_the_drive(lab, guest):
         recover(lab, cut, next(replayers))
         with lab.kernel(cut, "ro") as root:
             for number in range(1, promised + 1):
-                assert_holds(root / f"synced{number}", payload)
+                assert_holds(root / f"synced{number}", payloads[number % 2])
