@@ -55,12 +55,28 @@ static uint32_t choose_start(struct group *group, const uint8_t *bitmap, uint32_
     return start;
 }
 
+static bool is_being_discarded(const struct group *group, struct block_range range)
+{
+    return range.first < group->discarding.end && group->discarding.first < range.end;
+}
+
+static void wait_for_discard(struct group *group, struct block_range range)
+{
+    pthread_mutex_lock(&group->mutex);
+    while (is_being_discarded(group, range))
+        waitq_wait(&group->discard_ended, &group->mutex, "a discard");
+    pthread_mutex_unlock(&group->mutex);
+}
+
 /* With `needed` 0, only the goal will do. */
 static void try_group(struct search *search, uint32_t number, uint32_t needed)
 {
     struct volume *volume = search->volume;
     struct group *group = &volume->groups[number];
-    if (group->longest_free < max_u64(needed, 1))
+    uint64_t base = group_first_block(&volume->geometry, number);
+    uint32_t end = group_block_count(&volume->geometry, number);
+    if (group->longest_free < max_u64(needed, 1) ||
+        (search->request->needs_32_bits && (base + end - 1) >> 32))
         return;
     struct page *bitmap;
     int err = group_bitmap_get(volume, number, BITMAP_OF_BLOCKS, &bitmap);
@@ -68,8 +84,6 @@ static void try_group(struct search *search, uint32_t number, uint32_t needed)
         search->error = err;
         return;
     }
-    uint64_t base = group_first_block(&volume->geometry, number);
-    uint32_t end = group_block_count(&volume->geometry, number);
 
     pthread_mutex_lock(&group->mutex);
     uint32_t start =
@@ -82,8 +96,11 @@ static void try_group(struct search *search, uint32_t number, uint32_t needed)
         group->record.free_blocks -= count;
         if (needed || start + count >= group->cursor)
             group->cursor = min_u64(end, (uint64_t)start + count + search->request->growing_room);
-        group_bitmap_end_change(search->handle, volume, number, BITMAP_OF_BLOCKS, bitmap);
         search->given = (struct block_range){base + start, base + start + count};
+        bool must_wait = is_being_discarded(group, search->given);
+        group_bitmap_end_change(search->handle, volume, number, BITMAP_OF_BLOCKS, bitmap);
+        if (must_wait)
+            wait_for_discard(group, search->given);
     } else {
         pthread_mutex_unlock(&group->mutex);
     }
@@ -184,6 +201,10 @@ static void release_range(struct volume *volume, const struct held_range *range)
         group->held = NULL;
     }
     group->longest_free = group->record.free_blocks;
+    group->freed = (struct block_range){
+        group->freed.end ? min_u64(group->freed.first, range->pblk) : range->pblk,
+        max_u64(group->freed.end, range->pblk + range->count),
+    };
     pthread_mutex_unlock(&group->mutex);
 }
 

@@ -16,6 +16,7 @@ struct block_request {
     uint32_t count;
     uint32_t growing_room;
     enum space_class reach;
+    bool needs_32_bits;
 };
 
 /* Gives between one block and all that were asked for. */

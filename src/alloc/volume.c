@@ -34,11 +34,15 @@ int volume_read(struct volume *volume, uint64_t pblk, const struct buffer_type *
         [KIND_INODE_BITMAP] = "the inode bitmap of group",
         [KIND_INODE_TABLE] = "the inode table of group",
         [KIND_EXTENT_NODE] = "the extent tree of inode",
+        [KIND_INDIRECT] = "the indirect blocks of inode",
+        [KIND_DOUBLE_INDIRECT] = "the indirect blocks of inode",
+        [KIND_TRIPLE_INDIRECT] = "the indirect blocks of inode",
         [KIND_DIR_LEAF] = "directory",
         [KIND_HTREE_ROOT] = "the index of directory",
         [KIND_HTREE_NODE] = "the index of directory",
         [KIND_SYMLINK] = "symlink",
         [KIND_XATTRS] = "the xattrs in group",
+        [KIND_XATTR_VALUE] = "the xattr value in inode",
         [KIND_ORPHAN_FILE] = "the orphan file, inode",
     };
     const char *problem;
@@ -78,7 +82,7 @@ static int load_descriptors(struct volume *volume)
     const struct geometry *geometry = &volume->geometry;
     struct buffer_type type = {.kind = buffer_kind(KIND_DESCRIPTORS, 0)};
     for (uint32_t i = 0; i < geometry->descriptor_blocks; i++) {
-        int err = volume_read(volume, superblock_pblk(geometry) + 1 + i, &type,
+        int err = volume_read(volume, descriptor_block_pblk(geometry, i), &type,
                               &volume->descriptor_buffers[i]);
         if (err)
             return err;
@@ -92,7 +96,7 @@ static int load_descriptors(struct volume *volume)
         if (problem)
             return volume_damaged(volume, problem, "the descriptor of group %" PRIu32, number);
         group->longest_free = group->record.free_blocks;
-        volume->space.free_blocks += group->record.free_blocks;
+        volume->space.free_blocks += (uint64_t)group->record.free_blocks << geometry->cluster_shift;
         volume->free_inodes += group->record.free_inodes;
     }
     return 0;

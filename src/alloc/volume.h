@@ -12,11 +12,15 @@ enum block_kind {
     KIND_INODE_BITMAP,
     KIND_INODE_TABLE,
     KIND_EXTENT_NODE,
+    KIND_INDIRECT,
+    KIND_DOUBLE_INDIRECT,
+    KIND_TRIPLE_INDIRECT,
     KIND_DIR_LEAF,
     KIND_HTREE_ROOT,
     KIND_HTREE_NODE,
     KIND_SYMLINK,
     KIND_XATTRS,
+    KIND_XATTR_VALUE,
     KIND_ORPHAN_FILE,
 };
 
@@ -25,6 +29,11 @@ static inline uint64_t buffer_kind(enum block_kind kind, uint32_t owner)
     return join_halves(owner, kind);
 }
 
+struct block_range {
+    uint64_t first;
+    uint64_t end;
+};
+
 struct group {
     pthread_mutex_t mutex; /* a leaf: load a bitmap first, then lock */
     struct group_record record;
@@ -32,11 +41,9 @@ struct group {
     uint32_t held_count;
     uint32_t cursor;               /* where the next search starts */
     _Atomic uint32_t longest_free; /* an upper bound, to skip the group without loading it */
-};
-
-struct block_range {
-    uint64_t first;
-    uint64_t end;
+    struct block_range freed;      /* spans what was freed since the last discard; may be empty */
+    struct block_range discarding; /* whoever allocates from it waits for `discard_ended` */
+    struct waitq discard_ended;
 };
 
 struct space {
@@ -69,6 +76,7 @@ struct volume {
     size_t zone_count;
     size_t zone_capacity;
 
+    bool needs_check; /* it had errors, or no journal and no clean unmount, before this mount */
     atomic_bool is_damaged;
     void (*on_damage)(void *context);
     void *context;

@@ -70,6 +70,7 @@ struct page *buffer_create(struct cache *cache, uint64_t pblk, uint64_t kind)
 {
     struct page *page = page_alloc(cache);
     page->kind = kind;
+    page->is_new = true;
     memset(page->data, 0, cache->page_bytes);
     struct page *stale;
     while ((stale = page_insert(cache, &cache->metadata, pblk, page, PAGE_CLEAN))) {

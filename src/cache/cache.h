@@ -35,6 +35,7 @@ struct page {
     uint64_t kind;             /* metadata: what it was verified as */
     uint32_t transaction_slot; /* metadata: 1 + its place in the running transaction, or 0 */
     uint16_t log_copies;       /* metadata: frozen copies that the log may still replay */
+    bool is_new;               /* metadata: made by buffer_create(), and not yet frozen */
     bool reserves_data;        /* dirty data: a block is promised for it */
     bool reserves_tree;        /* dirty data: and one for the map to grow by */
 };

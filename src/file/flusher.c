@@ -2,6 +2,10 @@
 
 #include "file/writeback.h"
 
+/* These two bound what an unmount has to write, which container runtimes give only a second. */
+#define LARGEST_COUNTED_CACHE_BYTES (128 * MIB)
+#define MAX_UNFLUSHED_BYTES (128 * MIB)
+
 static size_t unwritten_pages(const struct flusher *flusher)
 {
     const struct cache *cache = flusher->volume->cache;
@@ -68,7 +72,11 @@ void flusher_job_begins(struct flusher *flusher, struct write_job *job)
 void flusher_job_ends(struct flusher *flusher, struct write_job *job)
 {
     pthread_mutex_lock(&flusher->mutex);
-    flusher->flush_ticket = device_flush_ticket(flusher->volume->device);
+    uint64_t ticket = device_flush_ticket(flusher->volume->device);
+    if (ticket != flusher->flush_ticket)
+        flusher->unflushed_bytes = 0;
+    flusher->unflushed_bytes += job->count * flusher->volume->geometry.block_bytes;
+    flusher->flush_ticket = ticket;
     TAILQ_REMOVE(&flusher->jobs, job, link);
     waitq_wake_all(&flusher->progress);
     pthread_mutex_unlock(&flusher->mutex);
@@ -140,7 +148,11 @@ void flusher_wait_for_turn(struct flusher *flusher)
     pthread_mutex_lock(&flusher->mutex);
     while (cache->writeback_count * cache->page_bytes >= pace_in_flight_bytes(&flusher->pace))
         waitq_wait(&flusher->progress, &flusher->mutex, "writes in flight");
+    uint64_t overdue_ticket =
+        flusher->unflushed_bytes > MAX_UNFLUSHED_BYTES ? flusher->flush_ticket : 0;
     pthread_mutex_unlock(&flusher->mutex);
+    if (overdue_ticket)
+        writeback_flush(flusher->volume, overdue_ticket);
 }
 
 /*
@@ -223,7 +235,8 @@ int flusher_sync_all(struct flusher *flusher)
 
 void flusher_start(struct flusher *flusher, struct volume *volume, struct data_policy policy)
 {
-    size_t pages = volume->cache->page_count;
+    size_t pages = min_u64(volume->cache->page_count,
+                           LARGEST_COUNTED_CACHE_BYTES / volume->geometry.block_bytes);
     *flusher = (struct flusher){
         .volume = volume,
         .policy = policy,

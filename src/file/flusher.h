@@ -40,7 +40,8 @@ struct flusher {
     uint64_t next_sequence;
     TAILQ_HEAD(, inode) inodes;
     TAILQ_HEAD(, write_job) jobs;
-    uint64_t flush_ticket; /* covers every job that has ended */
+    uint64_t flush_ticket;    /* covers every job that has ended */
+    uint64_t unflushed_bytes; /* of those that need that very ticket */
     struct waitq progress;
 
     atomic_bool has_lost_data;

@@ -7,9 +7,32 @@ static bool is_wide(const struct geometry *geometry)
     return geometry->descriptor_bytes >= EXT2_MIN_DESC_SIZE_64BIT;
 }
 
+static uint16_t crc16(uint16_t sum, const void *bytes, size_t count)
+{
+    const uint16_t polynomial = 0xa001;
+    for (size_t i = 0; i < count; i++) {
+        sum ^= ((const uint8_t *)bytes)[i];
+        for (unsigned bit = 0; bit < 8; bit++)
+            sum = sum >> 1 ^ (sum & 1 ? polynomial : 0);
+    }
+    return sum;
+}
+
+/* That of uninit_bg, which skips its own field where the newer one takes it as zero. */
+static uint16_t old_descriptor_checksum(const struct geometry *geometry, uint32_t group,
+                                        const uint8_t *raw)
+{
+    uint16_t sum = crc16(UINT16_MAX, geometry->uuid, sizeof(geometry->uuid));
+    sum = crc16(sum, &group, sizeof(group));
+    sum = crc16(sum, raw, offsetof(struct ext4_group_desc, bg_checksum));
+    return crc16(sum, raw + EXT2_MIN_DESC_SIZE, geometry->descriptor_bytes - EXT2_MIN_DESC_SIZE);
+}
+
 static uint16_t descriptor_checksum(const struct geometry *geometry, uint32_t group,
                                     const void *raw)
 {
+    if (!geometry->has_checksums)
+        return old_descriptor_checksum(geometry, group, raw);
     uint32_t seed = crc32c(geometry->checksum_seed, &group, sizeof(group));
     return crc32c_without_field(seed, raw, geometry->descriptor_bytes,
                                 offsetof(struct ext4_group_desc, bg_checksum), sizeof(uint16_t));
@@ -22,7 +45,8 @@ static const char *check_record(const struct geometry *geometry, uint32_t group,
     if (record->block_bitmap >= end || record->inode_bitmap >= end || record->inode_table >= end ||
         record->inode_table + geometry->inode_table_blocks > end)
         return "a bitmap or inode table lies outside the volume";
-    if (record->free_blocks > group_block_count(geometry, group) ||
+    if ((uint64_t)record->free_blocks << geometry->cluster_shift >
+            round_up(group_block_count(geometry, group), 1U << geometry->cluster_shift) ||
         record->free_inodes > geometry->inodes_per_group ||
         record->unused_inodes > geometry->inodes_per_group)
         return "a count is too large";
@@ -45,11 +69,13 @@ const char *group_record_decode(const struct geometry *geometry, uint32_t group,
         .directories = disk.bg_used_dirs_count | (uint32_t)disk.bg_used_dirs_count_hi << 16,
     };
     /* "Uninitialised" may be believed only under a checksum. */
-    if (geometry->has_checksums) {
+    if (geometry->has_group_checksums) {
         if (disk.bg_checksum != descriptor_checksum(geometry, group, raw))
             return BAD_CHECKSUM;
         record->flags = disk.bg_flags;
         record->unused_inodes = disk.bg_itable_unused | (uint32_t)disk.bg_itable_unused_hi << 16;
+    }
+    if (geometry->has_checksums) {
         record->block_bitmap_checksum =
             disk.bg_block_bitmap_csum_lo | (uint32_t)disk.bg_block_bitmap_csum_hi << 16;
         record->inode_bitmap_checksum =
@@ -70,7 +96,7 @@ void group_record_encode(const struct geometry *geometry, uint32_t group,
         disk->bg_free_inodes_count_hi = record->free_inodes >> 16;
         disk->bg_used_dirs_count_hi = record->directories >> 16;
     }
-    if (!geometry->has_checksums)
+    if (!geometry->has_group_checksums)
         return;
     disk->bg_flags = record->flags;
     disk->bg_itable_unused = record->unused_inodes;
@@ -106,9 +132,38 @@ static bool is_power_of(uint32_t value, uint32_t base)
     return value == 1;
 }
 
+/* The blocks at the group's start up to the end of its superblock, if it has one. */
+static uint32_t super_blocks(const struct geometry *geometry, uint32_t group)
+{
+    if (group == 0)
+        return superblock_pblk(geometry) + 1 - geometry->first_data_block;
+    if (geometry->has_sparse_super2)
+        return group == geometry->backup_groups[0] || group == geometry->backup_groups[1];
+    return !geometry->has_sparse_super || is_power_of(group, 3) || is_power_of(group, 5) ||
+           is_power_of(group, 7);
+}
+
+static uint32_t descriptors_per_block(const struct geometry *geometry)
+{
+    return geometry->block_bytes / geometry->descriptor_bytes;
+}
+
+/* Under meta_bg a block of descriptors is in the first, second and last of the groups it covers. */
 uint32_t group_backup_blocks(const struct geometry *geometry, uint32_t group)
 {
-    bool has_backup = !geometry->has_sparse_super || group == 0 || is_power_of(group, 3) ||
-                      is_power_of(group, 5) || is_power_of(group, 7);
-    return has_backup ? 1 + geometry->descriptor_blocks + geometry->reserved_descriptor_blocks : 0;
+    uint32_t per_block = descriptors_per_block(geometry);
+    uint32_t blocks = super_blocks(geometry, group);
+    if (group / per_block >= geometry->table_descriptor_blocks)
+        return blocks + (group % per_block <= 1 || group % per_block == per_block - 1);
+    return blocks
+               ? blocks + geometry->table_descriptor_blocks + geometry->reserved_descriptor_blocks
+               : 0;
+}
+
+uint64_t descriptor_block_pblk(const struct geometry *geometry, uint32_t index)
+{
+    if (index < geometry->table_descriptor_blocks)
+        return superblock_pblk(geometry) + 1 + index;
+    uint32_t group = index * descriptors_per_block(geometry);
+    return group_first_block(geometry, group) + super_blocks(geometry, group);
 }

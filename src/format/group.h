@@ -31,6 +31,8 @@ uint32_t group_block_count(const struct geometry *geometry, uint32_t group);
 /* The copy of superblock and descriptors at the group's start; 0 if it has none. */
 uint32_t group_backup_blocks(const struct geometry *geometry, uint32_t group);
 
+uint64_t descriptor_block_pblk(const struct geometry *geometry, uint32_t index);
+
 static inline uint64_t group_first_block(const struct geometry *geometry, uint32_t group)
 {
     return geometry->first_data_block + (uint64_t)group * geometry->blocks_per_group;

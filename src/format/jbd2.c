@@ -20,7 +20,9 @@ enum {
     SUPER_INCOMPAT = 40,
     SUPER_RO_COMPAT = 44,
     SUPER_UUID = 48,
+    SUPER_USERS = 64,
     SUPER_CHECKSUM_TYPE = 80,
+    SUPER_FAST_COMMIT_BLOCKS = 84,
     SUPER_CHECKSUM = 252,
     SUPER_BYTES = 1024,
 
@@ -39,6 +41,8 @@ enum {
     COMMIT_SECONDS = 48,
     COMMIT_NANOSECONDS = 56,
     COMMIT_BYTES = 60,
+
+    FAST_HEAD_SEQUENCE = 8,
 };
 
 enum {
@@ -50,6 +54,9 @@ enum {
     CHECKSUM_CRC32C = 4,
     SUM_BYTES = 4,
     UUID_BYTES = 16,
+
+    DEFAULT_FAST_COMMIT_BLOCKS = 256,
+    FAST_TAG_HEAD = 9,
 };
 
 static bool has(const struct jbd2_super *super, uint32_t features)
@@ -76,6 +83,7 @@ const char *jbd2_super_decode(const uint8_t *block, struct jbd2_super *super)
     *super = (struct jbd2_super){
         .block_bytes = be32dec(block + SUPER_BLOCK_BYTES),
         .end = be32dec(block + SUPER_END),
+        .file_end = be32dec(block + SUPER_END),
         .first = be32dec(block + SUPER_FIRST),
         .sequence = be32dec(block + SUPER_SEQUENCE),
         .start = be32dec(block + SUPER_START),
@@ -95,6 +103,10 @@ const char *jbd2_super_decode(const uint8_t *block, struct jbd2_super *super)
                          has(super, JBD2_INCOMPAT_CSUM_V2) + has(super, JBD2_INCOMPAT_CSUM_V3);
     if (checksum_kinds > 1)
         return "two kinds of journal checksum";
+    if (has(super, JBD2_INCOMPAT_FAST_COMMIT)) {
+        uint32_t fast_blocks = be32dec(block + SUPER_FAST_COMMIT_BLOCKS);
+        super->end -= min_u64(super->end, fast_blocks ? fast_blocks : DEFAULT_FAST_COMMIT_BLOCKS);
+    }
     if (super->first == 0 || (uint64_t)super->first + JBD2_MIN_BLOCKS - 1 > super->end)
         return "bad log size";
     if (super->start != 0 && (super->start < super->first || super->start >= super->end))
@@ -104,6 +116,11 @@ const char *jbd2_super_decode(const uint8_t *block, struct jbd2_super *super)
 
 void jbd2_super_encode(const struct jbd2_super *super, uint8_t *block)
 {
+    if (be32dec(block + HEADER_TYPE) == JBD2_SUPER_V1) {
+        memset(block + SUPER_COMPAT, 0, SUPER_BYTES - SUPER_COMPAT);
+        memcpy(block + SUPER_UUID, super->uuid, UUID_BYTES);
+        be32enc(block + SUPER_USERS, 1);
+    }
     be32enc(block + HEADER_TYPE, JBD2_SUPER_V2);
     be32enc(block + SUPER_SEQUENCE, super->sequence);
     be32enc(block + SUPER_START, super->start);
@@ -326,4 +343,15 @@ bool jbd2_commit_checksum_ok(const struct jbd2_super *super, const uint8_t *bloc
 uint64_t jbd2_commit_seconds(const uint8_t *block)
 {
     return be64dec(block + COMMIT_SECONDS);
+}
+
+uint32_t jbd2_fast_commit_position(const struct jbd2_super *super)
+{
+    return super->end + 1;
+}
+
+/* These records are ext4's own, and so little-endian. */
+bool jbd2_begins_fast_commits(const uint8_t *block, uint32_t sequence)
+{
+    return le16dec(block) == FAST_TAG_HEAD && le32dec(block + FAST_HEAD_SEQUENCE) == sequence;
 }

@@ -22,7 +22,8 @@ enum {
     JBD2_INCOMPAT_ASYNC_COMMIT = 4,
     JBD2_INCOMPAT_CSUM_V2 = 8,
     JBD2_INCOMPAT_CSUM_V3 = 16,
-    JBD2_INCOMPAT_KNOWN = 31,
+    JBD2_INCOMPAT_FAST_COMMIT = 32,
+    JBD2_INCOMPAT_KNOWN = 63,
 
     JBD2_MIN_BLOCKS = 1024,
 };
@@ -30,7 +31,8 @@ enum {
 /* The journal's superblock, which also says how every other block is laid out. */
 struct jbd2_super {
     uint32_t block_bytes;
-    uint32_t end; /* the log's blocks are [first, end) */
+    uint32_t end;      /* the log's blocks are [first, end) */
+    uint32_t file_end; /* beyond `end` only where fast commits take the rest */
     uint32_t first;
     uint32_t sequence; /* of the transaction at `start` */
     uint32_t start;    /* 0 when the log is empty */
@@ -87,3 +89,8 @@ void jbd2_commit_encode(const struct jbd2_super *super, uint32_t sequence, struc
 bool jbd2_commit_checksum_ok(const struct jbd2_super *super, const uint8_t *block,
                              uint32_t whole_sum);
 uint64_t jbd2_commit_seconds(const uint8_t *block);
+
+/* Where ext4's fast commits begin, if the journal has room for them. */
+uint32_t jbd2_fast_commit_position(const struct jbd2_super *super);
+/* True if that block begins fast commits which belong to that transaction. */
+bool jbd2_begins_fast_commits(const uint8_t *block, uint32_t sequence);

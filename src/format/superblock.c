@@ -9,6 +9,7 @@ const char BAD_CHECKSUM[] = "bad checksum";
 enum {
     MAX_DESCRIPTOR_BYTES = 1024,
     FIRST_SECTOR_BYTES = 512,
+    MAX_CLUSTER_SHIFT = 18,
 };
 
 _Static_assert(offsetof(struct ext2_super_block, s_last_error_func) + 32 == FIRST_SECTOR_BYTES,
@@ -53,9 +54,27 @@ void superblock_seal(const struct geometry *geometry, struct ext2_super_block *s
     super->s_checksum = checksum(super);
 }
 
+static uint32_t foreign_inode_flags(const struct ext2_super_block *super)
+{
+    uint32_t lacking = ~super->s_feature_incompat;
+    return (lacking & EXT4_FEATURE_INCOMPAT_INLINE_DATA ? EXT4_INLINE_DATA_FL : 0) |
+           (lacking & EXT4_FEATURE_INCOMPAT_ENCRYPT ? EXT4_ENCRYPT_FL : 0) |
+           (lacking & EXT4_FEATURE_INCOMPAT_CASEFOLD ? EXT4_CASEFOLD_FL : 0) |
+           (lacking & EXT4_FEATURE_INCOMPAT_EA_INODE ? EXT4_EA_INODE_FL : 0);
+}
+
 static void parse_features(const struct ext2_super_block *super, struct geometry *geometry)
 {
     geometry->has_checksums = has_checksums(super);
+    geometry->has_group_checksums =
+        geometry->has_checksums || (super->s_feature_ro_compat & EXT4_FEATURE_RO_COMPAT_GDT_CSUM);
+    geometry->has_journal = super->s_feature_compat & EXT3_FEATURE_COMPAT_HAS_JOURNAL;
+    geometry->has_extents = super->s_feature_incompat & EXT3_FEATURE_INCOMPAT_EXTENTS;
+    geometry->has_file_types = super->s_feature_incompat & EXT2_FEATURE_INCOMPAT_FILETYPE;
+    geometry->has_sparse_super2 = super->s_feature_compat & EXT4_FEATURE_COMPAT_SPARSE_SUPER2;
+    geometry->has_large_dir = super->s_feature_incompat & EXT4_FEATURE_INCOMPAT_LARGEDIR;
+    geometry->has_xattr_inodes = super->s_feature_incompat & EXT4_FEATURE_INCOMPAT_EA_INODE;
+    geometry->foreign_inode_flags = foreign_inode_flags(super);
     geometry->has_64bit = super->s_feature_incompat & EXT4_FEATURE_INCOMPAT_64BIT;
     geometry->has_sparse_super = super->s_feature_ro_compat & EXT2_FEATURE_RO_COMPAT_SPARSE_SUPER;
     geometry->has_dir_index = super->s_feature_compat & EXT2_FEATURE_COMPAT_DIR_INDEX;
@@ -66,6 +85,7 @@ static void parse_features(const struct ext2_super_block *super, struct geometry
     geometry->checksum_seed = super->s_feature_incompat & EXT4_FEATURE_INCOMPAT_CSUM_SEED
                                   ? super->s_checksum_seed
                                   : crc32c(~0U, super->s_uuid, sizeof(super->s_uuid));
+    memcpy(geometry->uuid, super->s_uuid, sizeof(geometry->uuid));
     memcpy(geometry->hash_seed, super->s_hash_seed, sizeof(geometry->hash_seed));
     geometry->default_hash = super->s_def_hash_version;
     /* With neither flag, the kernel goes by the machine's `char`. */
@@ -85,12 +105,18 @@ static const char *parse_groups(const struct ext2_super_block *super, struct geo
     geometry->descriptor_bytes = wide ? super->s_desc_size : EXT2_MIN_DESC_SIZE;
     geometry->reserved_descriptor_blocks = super->s_reserved_gdt_blocks;
 
-    if (geometry->first_data_block != superblock_pblk(geometry))
+    memcpy(geometry->backup_groups, super->s_backup_bgs, sizeof(geometry->backup_groups));
+    if (super->s_feature_ro_compat & EXT4_FEATURE_RO_COMPAT_BIGALLOC)
+        geometry->cluster_shift = super->s_log_cluster_size - super->s_log_block_size;
+
+    if (geometry->cluster_shift > MAX_CLUSTER_SHIFT)
+        return "bad cluster size";
+    if (geometry->first_data_block != (geometry->cluster_shift ? 0 : superblock_pblk(geometry)))
         return "bad first data block";
     if (geometry->block_count <= geometry->first_data_block || geometry->block_count >> 48)
         return "bad block count";
     if (geometry->blocks_per_group < 8 || geometry->blocks_per_group % 8 != 0 ||
-        geometry->blocks_per_group > geometry->block_bytes * 8)
+        geometry->blocks_per_group > (uint64_t)geometry->block_bytes * 8 << geometry->cluster_shift)
         return "bad number of blocks per group";
     if (!is_power_of_two(geometry->descriptor_bytes) ||
         geometry->descriptor_bytes > MAX_DESCRIPTOR_BYTES ||
@@ -99,13 +125,15 @@ static const char *parse_groups(const struct ext2_super_block *super, struct geo
 
     uint64_t groups = div_round_up(geometry->block_count - geometry->first_data_block,
                                    geometry->blocks_per_group);
-    uint64_t table_blocks =
-        div_round_up(groups * geometry->descriptor_bytes, geometry->block_bytes);
-    if (groups > UINT32_MAX ||
+    uint64_t all_blocks = div_round_up(groups * geometry->descriptor_bytes, geometry->block_bytes);
+    bool is_spread = super->s_feature_incompat & EXT2_FEATURE_INCOMPAT_META_BG;
+    uint64_t table_blocks = is_spread ? super->s_first_meta_bg : all_blocks;
+    if (groups > UINT32_MAX || table_blocks > all_blocks ||
         1 + table_blocks + geometry->reserved_descriptor_blocks > geometry->blocks_per_group)
         return "the descriptors do not fit in a group";
     geometry->group_count = groups;
-    geometry->descriptor_blocks = table_blocks;
+    geometry->descriptor_blocks = all_blocks;
+    geometry->table_descriptor_blocks = table_blocks;
 
     bool is_flexible = (super->s_feature_incompat & EXT4_FEATURE_INCOMPAT_FLEX_BG) &&
                        super->s_log_groups_per_flex < 31;

@@ -16,11 +16,15 @@ struct geometry {
     uint64_t root_only_blocks;
     uint32_t first_data_block;
     uint32_t blocks_per_group;
+    uint32_t cluster_shift; /* of blocks; 0 without bigalloc */
     uint32_t group_count;
     uint32_t groups_per_flex;
     uint32_t descriptor_bytes;
     uint32_t descriptor_blocks;
+    uint32_t
+        table_descriptor_blocks; /* those that follow the superblock; meta_bg spreads the rest */
     uint32_t reserved_descriptor_blocks;
+    uint32_t backup_groups[2]; /* under sparse_super2 */
     uint32_t inode_count;
     uint32_t inodes_per_group;
     uint32_t inode_bytes;
@@ -29,17 +33,26 @@ struct geometry {
     uint32_t new_inode_extra_bytes;
     uint64_t max_file_bytes;
     uint32_t checksum_seed;
+    uint8_t uuid[16];
     uint32_t super_first_sector_sum; /* see superblock_seal() */
     uint32_t hash_seed[4];
     uint8_t default_hash;
     bool hash_is_unsigned;
     bool has_checksums;
+    bool has_group_checksums; /* with those, or under uninit_bg */
+    bool has_journal;
+    bool has_extents;
+    bool has_file_types;
     bool has_64bit;
     bool has_sparse_super;
+    bool has_sparse_super2;
     bool has_dir_index;
     bool has_dir_nlink;
+    bool has_large_dir;
     bool has_huge_file;
     bool has_xattrs;
+    bool has_xattr_inodes;
+    uint32_t foreign_inode_flags; /* of features that the volume lacks */
 };
 
 bool superblock_has_magic(const struct ext2_super_block *super);

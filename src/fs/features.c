@@ -7,57 +7,71 @@
 struct feature_word {
     int type;
     uint32_t present;
-    uint32_t needed;
-    uint32_t refused;
+    uint32_t writable;
+    uint32_t readable;
 };
 
 enum {
-    /* The kernel's fast commits would be skipped by our replay; the others move the backups. */
-    COMPAT_REFUSED = EXT4_FEATURE_COMPAT_FAST_COMMIT | EXT4_FEATURE_COMPAT_SPARSE_SUPER2 |
-                     EXT2_FEATURE_COMPAT_EXCLUDE_BITMAP,
-    INCOMPAT_NEEDED = EXT2_FEATURE_INCOMPAT_FILETYPE | EXT3_FEATURE_INCOMPAT_EXTENTS,
-    INCOMPAT_KNOWN = INCOMPAT_NEEDED | EXT3_FEATURE_INCOMPAT_RECOVER | EXT4_FEATURE_INCOMPAT_64BIT |
-                     EXT4_FEATURE_INCOMPAT_FLEX_BG | EXT4_FEATURE_INCOMPAT_CSUM_SEED,
-    RO_COMPAT_KNOWN = EXT2_FEATURE_RO_COMPAT_SPARSE_SUPER | EXT2_FEATURE_RO_COMPAT_LARGE_FILE |
-                      EXT4_FEATURE_RO_COMPAT_HUGE_FILE | EXT4_FEATURE_RO_COMPAT_DIR_NLINK |
-                      EXT4_FEATURE_RO_COMPAT_EXTRA_ISIZE | EXT4_FEATURE_RO_COMPAT_METADATA_CSUM |
-                      EXT4_FEATURE_RO_COMPAT_ORPHAN_PRESENT,
+    /* Those that we do not know are, by their definition, safe to ignore. */
+    COMPAT_WRITABLE = ~EXT2_FEATURE_COMPAT_EXCLUDE_BITMAP,
+    INCOMPAT_WRITABLE = EXT2_FEATURE_INCOMPAT_FILETYPE | EXT3_FEATURE_INCOMPAT_RECOVER |
+                        EXT2_FEATURE_INCOMPAT_META_BG | EXT3_FEATURE_INCOMPAT_EXTENTS |
+                        EXT4_FEATURE_INCOMPAT_64BIT | EXT4_FEATURE_INCOMPAT_FLEX_BG |
+                        EXT4_FEATURE_INCOMPAT_CSUM_SEED | EXT4_FEATURE_INCOMPAT_LARGEDIR |
+                        EXT4_FEATURE_INCOMPAT_INLINE_DATA,
+    INCOMPAT_READABLE = EXT4_FEATURE_INCOMPAT_MMP | EXT4_FEATURE_INCOMPAT_EA_INODE |
+                        EXT4_FEATURE_INCOMPAT_ENCRYPT | EXT4_FEATURE_INCOMPAT_CASEFOLD,
+    RO_COMPAT_WRITABLE = EXT2_FEATURE_RO_COMPAT_SPARSE_SUPER | EXT2_FEATURE_RO_COMPAT_LARGE_FILE |
+                         EXT4_FEATURE_RO_COMPAT_HUGE_FILE | EXT4_FEATURE_RO_COMPAT_GDT_CSUM |
+                         EXT4_FEATURE_RO_COMPAT_DIR_NLINK | EXT4_FEATURE_RO_COMPAT_EXTRA_ISIZE |
+                         EXT4_FEATURE_RO_COMPAT_METADATA_CSUM |
+                         EXT4_FEATURE_RO_COMPAT_ORPHAN_PRESENT,
+    RO_COMPAT_READABLE = EXT4_FEATURE_RO_COMPAT_QUOTA | EXT4_FEATURE_RO_COMPAT_BIGALLOC |
+                         EXT4_FEATURE_RO_COMPAT_READONLY | EXT4_FEATURE_RO_COMPAT_PROJECT |
+                         EXT4_FEATURE_RO_COMPAT_SHARED_BLOCKS | EXT4_FEATURE_RO_COMPAT_VERITY,
 };
+
+static void append_name(char *names, size_t capacity, const char *name)
+{
+    size_t used = strlen(names);
+    snprintf(names + used, capacity - used, "%s%s", used ? ", " : "", name);
+}
 
 static void append_names(char *names, size_t capacity, int type, uint32_t mask)
 {
-    for (; mask != 0; mask &= mask - 1) {
-        size_t used = strlen(names);
-        snprintf(names + used, capacity - used, "%s%s", used ? ", " : "",
-                 e2p_feature2string(type, mask & -mask));
-    }
+    for (; mask != 0; mask &= mask - 1)
+        append_name(names, capacity, e2p_feature2string(type, mask & -mask));
 }
 
-int check_features(const struct device *device, const struct ext2_super_block *super)
+int check_features(const struct device *device, struct fs_verdict *verdict)
 {
+    const struct ext2_super_block *super = &verdict->super;
     const struct feature_word words[] = {
-        {E2P_FEATURE_COMPAT, super->s_feature_compat, EXT3_FEATURE_COMPAT_HAS_JOURNAL,
-         COMPAT_REFUSED},
-        {E2P_FEATURE_INCOMPAT, super->s_feature_incompat, INCOMPAT_NEEDED, ~INCOMPAT_KNOWN},
-        {E2P_FEATURE_RO_INCOMPAT, super->s_feature_ro_compat, 0, ~RO_COMPAT_KNOWN},
+        {E2P_FEATURE_COMPAT, super->s_feature_compat, COMPAT_WRITABLE, 0},
+        {E2P_FEATURE_INCOMPAT, super->s_feature_incompat, INCOMPAT_WRITABLE, INCOMPAT_READABLE},
+        {E2P_FEATURE_RO_INCOMPAT, super->s_feature_ro_compat, RO_COMPAT_WRITABLE,
+         RO_COMPAT_READABLE},
     };
     char refused[512] = "";
-    char missing[128] = "";
+    char *read_only = verdict->read_only_features;
     for (const struct feature_word *word = words; word < words + ARRAY_LEN(words); word++) {
-        append_names(refused, sizeof(refused), word->type, word->present & word->refused);
-        append_names(missing, sizeof(missing), word->type, ~word->present & word->needed);
+        append_names(refused, sizeof(refused), word->type,
+                     word->present & ~(word->writable | word->readable));
+        append_names(read_only, sizeof(verdict->read_only_features), word->type,
+                     word->present & word->readable);
     }
-    if (!*refused && super->s_journal_inum == 0 && !*missing)
-        snprintf(refused, sizeof(refused), "an external journal (journal_dev)");
+    /* Its inodes keep other fields where ours have the high halves. */
+    if (super->s_creator_os == EXT2_OS_HURD)
+        append_name(read_only, sizeof(verdict->read_only_features), "the Hurd's inodes");
+    if ((super->s_feature_compat & EXT3_FEATURE_COMPAT_HAS_JOURNAL) && super->s_journal_inum == 0)
+        append_name(refused, sizeof(refused), "an external journal (journal_dev)");
+    if ((super->s_feature_incompat & EXT4_FEATURE_INCOMPAT_CASEFOLD) &&
+        super->s_encoding != EXT4_ENC_UTF8_12_1)
+        append_name(refused, sizeof(refused), "casefold with an unknown encoding");
     if (*refused)
         return log_failure(-EOPNOTSUPP,
                            "%s uses %s, which aiosfs cannot handle; mount it with the "
                            "kernel's ext4",
                            device->path, refused);
-    if (*missing)
-        return log_failure(-EOPNOTSUPP,
-                           "%s lacks %s, which aiosfs needs; mount it with the "
-                           "kernel's ext4, or add that with tune2fs -O",
-                           device->path, missing);
     return 0;
 }

@@ -42,6 +42,10 @@ struct fs_config {
     bool skips_directory_atime;
     bool syncs_directories;
     bool preload;
+    bool skips_replay;    /* the device must then be read-only, if there is anything to replay */
+    bool counts_overhead; /* in the size that statfs gives */
+    bool ignores_acls;
+    bool discards;
     bool client_owns_times; /* the kernel's writeback cache sets mtime and ctime itself */
 };
 
@@ -65,8 +69,17 @@ struct fs_entry {
 
 /* Mounting. The device says whether the mount is read-only. These log why they fail. */
 
+struct fs_verdict {
+    struct geometry geometry;
+    struct ext2_super_block super;
+    char read_only_features[256]; /* their names; if there are any, the device must be read-only */
+    bool needs_replay;
+};
+
 /* Says whether the volume can be mounted, without writing to it. */
-int fs_probe(struct device *device, struct geometry *geometry);
+int fs_probe(struct device *device, struct fs_verdict *verdict);
+/* The kernel's, in a dirty journal. fs_mount() refuses those. Only reads. */
+int fs_has_fast_commits(struct device *device, bool *found);
 int fs_mount(struct device *device, const struct fs_config *config, struct fs **mounted);
 /* No call may be in progress. Ends every use and open file, and frees `fs` even on failure. */
 int fs_unmount(struct fs *fs);
@@ -78,6 +91,9 @@ bool fs_is_read_only(const struct fs *fs);
 bool fs_has_lost_data(const struct fs *fs);
 int fs_sync(struct fs *fs);
 void fs_statfs(struct fs *fs, struct statvfs *report);
+/* Discards the free runs in the range that are long enough. */
+int fs_trim(struct fs *fs, uint64_t first_byte, uint64_t bytes, uint64_t least_bytes,
+            uint64_t *trimmed_bytes);
 
 /* Names. */
 

@@ -1,4 +1,4 @@
-/* Commits that nobody asked for, recording errors, and finding space when it has run out. */
+/* Commits that nobody asked for, and recording errors. */
 #include "base/log.h"
 #include "fs/internal.h"
 
@@ -6,12 +6,10 @@
 
 /* sync(2) may never reach a FUSE server, so a pause this long stands in for it. */
 #define IDLE_NS (250 * NS_PER_MS)
-/* How long after an unlink the kernel's FORGET, which frees the space, may still be on its way. */
-#define FORGET_WINDOW_NS (200 * NS_PER_MS)
-#define FORGET_WAIT_NS (5 * NS_PER_MS)
 
 enum {
-    SPACE_RETRIES = 4
+    /* A volume settles after this part of the commit interval more without a change. */
+    SETTLING_SHARE = 10,
 };
 
 void housekeeper_alert(void *context)
@@ -70,35 +68,49 @@ static bool wait_for_lull(struct fs *fs)
     return true;
 }
 
+/* Leaves the volume whole even to those who do not replay its journal. */
+static void settle(struct fs *fs)
+{
+    superblock_update_counts(fs);
+    if (journal_commit_all(fs->journal) == 0)
+        journal_checkpoint(fs->journal);
+}
+
+static void commit_unasked(struct fs *fs)
+{
+    fs->housekeeper_is_awake = false;
+    /* Damage during the sync gets another turn, which covers what was accepted meanwhile. */
+    bool must_panic = fs->config.errors == ERRORS_PANIC && fs_is_read_only(fs);
+    fs_sync(fs);
+    fs_record_errors(fs);
+    if (must_panic) {
+        log_line("%s: stopping, because of errors=panic", fs->device->path);
+        _exit(EXIT_FAILURE);
+    }
+    if (!fs_is_read_only(fs))
+        fs_discard_freed(fs);
+}
+
 void housekeeper_main(void *argument)
 {
     struct fs *fs = argument;
-    while (chore_wait(&fs->housekeeper, NO_DEADLINE) &&
-           (fs_is_read_only(fs) || wait_for_lull(fs))) {
-        fs->housekeeper_is_awake = false;
-        /* Damage during the sync gets another turn, which covers what was accepted meanwhile. */
-        bool must_panic = fs->config.errors == ERRORS_PANIC && fs_is_read_only(fs);
-        fs_sync(fs);
-        fs_record_errors(fs);
-        if (must_panic) {
-            log_line("%s: stopping, because of errors=panic", fs->device->path);
-            _exit(EXIT_FAILURE);
+    uint64_t settles_at_ns = NO_DEADLINE;
+    while (chore_wait(&fs->housekeeper, settles_at_ns)) {
+        if (monotonic_ns() >= settles_at_ns && !fs->housekeeper_is_awake && !fs_is_read_only(fs) &&
+            !fs->volume.is_damaged) {
+            settles_at_ns = NO_DEADLINE;
+            settle(fs);
+            continue;
         }
+        if (!fs_is_read_only(fs) && !wait_for_lull(fs))
+            break;
+        commit_unasked(fs);
+        bool may_settle =
+            !fs_is_read_only(fs) && !fs->volume.is_damaged && fs->config.commit_interval_s > 0;
+        settles_at_ns =
+            may_settle ? monotonic_ns() + fs->config.commit_interval_s * NS_PER_S / SETTLING_SHARE
+                       : NO_DEADLINE;
     }
-}
-
-bool fs_should_retry(struct fs *fs, int error, unsigned *tries)
-{
-    if (error != -ENOSPC || ++*tries > SPACE_RETRIES)
-        return false;
-    bool expects_forget = monotonic_ns() - fs->last_unlink_ns < FORGET_WINDOW_NS;
-    if (expects_forget)
-        fiber_sleep(FORGET_WAIT_NS);
-    bool had_deletions = inode_table_wait_for_deletions(&fs->inodes);
-    if (space_report(&fs->volume).can_reclaim)
-        return fs_sync(fs) == 0;
-    /* Another may have reclaimed it between our failure and now. */
-    return had_deletions || expects_forget || *tries == 1;
 }
 
 int end_directory_change(struct fs *fs, struct inode *dir, int result)

@@ -35,6 +35,8 @@ struct fs {
     struct chore housekeeper;
     atomic_bool housekeeper_is_awake;
     _Atomic uint64_t changes;
+    bool only_looks; /* at the journal, and is no mount */
+    bool was_valid;  /* by its superblock, before this mount */
     bool has_recorded_damage;
     bool has_recorded_abort;
 };
@@ -45,13 +47,17 @@ void housekeeper_alert(void *context);
 /* Tells the housekeeper that there is something to commit. */
 void fs_note_change(struct fs *fs);
 void fs_record_errors(struct fs *fs);
+/* Unlocks a directory after a change, and commits if the mount or the directory asks for that. */
+int end_directory_change(struct fs *fs, struct inode *dir, int result);
+
+/* reclaim.c */
 /*
  * For a loop around an operation: true if it failed for lack of space, and some has been freed
  * since. Start `*tries` at 0, and hold no lock.
  */
 bool fs_should_retry(struct fs *fs, int error, unsigned *tries);
-/* Unlocks a directory after a change, and commits if the mount or the directory asks for that. */
-int end_directory_change(struct fs *fs, struct inode *dir, int result);
+/* Only under `discard`. */
+void fs_discard_freed(struct fs *fs);
 
 /* nodes.c */
 enum space_class caller_reach(const struct fs *fs, const struct caller *caller);
@@ -92,9 +98,12 @@ int drop_privileges(struct fs *fs, const struct caller *caller, struct inode *in
 void touch_atime(struct fs *fs, struct inode *inode);
 
 /* features.c */
-int check_features(const struct device *device, const struct ext2_super_block *super);
+/* Fills in `read_only_features`. */
+int check_features(const struct device *device, struct fs_verdict *verdict);
 
-/* superblock.c: writes that go past the journal. */
+/* superblock.c */
+void superblock_update_counts(struct fs *fs);
+/* These go past the journal. */
 void superblock_note_error(const struct geometry *geometry, struct ext2_super_block *super);
 int superblock_mark_mounted(struct fs *fs);
 int superblock_mark_clean(struct fs *fs);

@@ -38,43 +38,66 @@ static int list_extents(struct inode *file, struct extent **extents, size_t *cou
     return 0;
 }
 
-static int open_journal(struct fs *fs)
+static int map_journal(struct fs *fs, struct extent **extents, size_t *count)
 {
-    struct volume *volume = &fs->volume;
     struct inode *file;
-    int err = inode_get(&fs->inodes, volume->super->s_journal_inum, INODE_OF_VOLUME, &file);
+    int err = inode_get(&fs->inodes, fs->volume.super->s_journal_inum, INODE_OF_VOLUME, &file);
     if (err)
         return err;
+    err = list_extents(file, extents, count);
+    inode_put(file);
+    return err ? err : zones_add_journal(&fs->volume, *extents, *count);
+}
+
+static int open_journal(struct fs *fs)
+{
+    const struct geometry *geometry = &fs->volume.geometry;
     struct extent *extents = NULL;
     size_t count = 0;
-    err = list_extents(file, &extents, &count);
-    inode_put(file);
-    if (!err)
-        err = zones_add_journal(volume, extents, count);
-    struct journal_layout layout = {extents, count, volume->geometry.block_bytes,
-                                    volume->geometry.block_count};
+    int err = geometry->has_journal ? map_journal(fs, &extents, &count) : 0;
+    struct journal_layout layout = {extents, count, geometry->block_bytes, geometry->block_count};
     if (!err)
         err = journal_open(fs->device, &layout, &fs->journal);
     free(extents);
     return err;
 }
 
+static int check_verdict(const struct fs *fs, const struct fs_verdict *verdict)
+{
+    const char *path = fs->device->path;
+    if (fs->device->read_only || fs->only_looks)
+        return 0;
+    if (*verdict->read_only_features)
+        return log_failure(-EROFS, "%s uses %s, which aiosfs cannot write; mount with -o ro", path,
+                           verdict->read_only_features);
+    if (verdict->needs_replay && fs->config.skips_replay)
+        return log_failure(-EROFS, "%s has a journal to replay; with norecovery, mount with -o ro",
+                           path);
+    if (!verdict->geometry.has_journal && fs->config.data_mode == DATA_JOURNAL)
+        return log_failure(
+            -EINVAL, "%s has no journal; leave out data=journal, or add one with tune2fs -j", path);
+    return 0;
+}
+
 static int open_volume(struct fs *fs)
 {
-    struct geometry geometry;
-    int err = fs_probe(fs->device, &geometry);
+    struct fs_verdict verdict;
+    int err = fs_probe(fs->device, &verdict);
+    if (!err)
+        err = check_verdict(fs, &verdict);
     if (!err && !fs->cache) {
         struct cache_config config = fs->config.cache;
         config.bytes = min_u64(config.bytes, max_u64(fs->device->size_bytes, 8 * MIB));
-        err = cache_create(fs->device, geometry.block_bytes, &config, &fs->cache);
+        err = cache_create(fs->device, verdict.geometry.block_bytes, &config, &fs->cache);
     }
     if (err)
         return err;
-    if (geometry.block_bytes != fs->cache->page_bytes)
+    if (verdict.geometry.block_bytes != fs->cache->page_bytes)
         return log_failure(-EUCLEAN, "%s: the journal's superblock copy is damaged; run e2fsck",
                            fs->device->path);
     inode_table_init(&fs->inodes, &fs->volume);
-    err = volume_open(&fs->volume, fs->cache, &geometry);
+    fs->inodes.ignores_acls = fs->config.ignores_acls;
+    err = volume_open(&fs->volume, fs->cache, &verdict.geometry);
     return err ? err : open_journal(fs);
 }
 
@@ -89,7 +112,7 @@ static void close_volume(struct fs *fs)
 
 static int recover(struct fs *fs)
 {
-    if (!journal_needs_replay(fs->journal))
+    if (!journal_needs_replay(fs->journal) || (fs->config.skips_replay && fs->device->read_only))
         return 0;
     if (!(fs->volume.super->s_feature_incompat & EXT3_FEATURE_INCOMPAT_RECOVER))
         return log_failure(-EUCLEAN,
@@ -171,13 +194,17 @@ static int start_writing(struct fs *fs)
     struct volume *volume = &fs->volume;
     if (journal_recorded_error(fs->journal) && !(volume->super->s_state & EXT2_ERROR_FS))
         superblock_note_error(&volume->geometry, volume->super);
-    if (volume->super->s_state != EXT2_VALID_FS)
-        log_line("%s has errors on record; run e2fsck when you can", fs->device->path);
+    volume->needs_check = volume->super->s_state != EXT2_VALID_FS;
+    if (volume->needs_check)
+        log_line("%s %s; run e2fsck when you can", fs->device->path,
+                 volume->super->s_state & EXT2_ERROR_FS ? "has errors on record"
+                                                        : "was not cleanly unmounted");
 
     struct journal_config config = {
         .mode = fs->config.commit_mode,
         .has_64bit = volume->geometry.has_64bit,
         .has_checksums = volume->geometry.has_checksums,
+        .restores_features = !volume->geometry.has_extents,
         .on_commit = on_commit,
         .on_abort = housekeeper_alert,
         .context = fs,
@@ -195,7 +222,7 @@ static int start_writing(struct fs *fs)
     volume->context = fs;
     struct data_policy policy = {
         .logs_all_data = fs->config.data_mode == DATA_JOURNAL,
-        .syncs_in_one_write = fs->config.commit_mode == COMMIT_AUTO,
+        .syncs_in_one_write = fs->config.commit_mode == COMMIT_AUTO && volume->geometry.has_journal,
     };
     flusher_start(&fs->flusher, volume, policy);
     err = clean_orphans(fs);
@@ -226,6 +253,23 @@ int fs_mount(struct device *device, const struct fs_config *config, struct fs **
     return 0;
 }
 
+int fs_has_fast_commits(struct device *device, bool *found)
+{
+    *found = false;
+    struct fs_verdict verdict;
+    int err = fs_probe(device, &verdict);
+    if (err || !verdict.needs_replay ||
+        !(verdict.super.s_feature_compat & EXT4_FEATURE_COMPAT_FAST_COMMIT))
+        return err;
+    struct fs *fs = must_alloc(sizeof(*fs));
+    *fs = (struct fs){.device = device, .config.cache.bytes = 8 * MIB, .only_looks = true};
+    err = open_volume(fs);
+    if (!err)
+        err = journal_has_fast_commits(fs->journal, found);
+    fs_unmount(fs);
+    return err;
+}
+
 /* The kernel sends no FORGET or RELEASE when it unmounts. */
 static void end_all_uses(struct fs *fs)
 {
@@ -252,6 +296,8 @@ static int stop_writing(struct fs *fs)
         err = superblock_mark_clean(fs);
     if (err)
         fs_record_errors(fs);
+    else
+        fs_discard_freed(fs);
     return !err && fs_has_lost_data(fs) ? -EIO : err;
 }
 
@@ -296,7 +342,8 @@ void fs_statfs(struct fs *fs, struct statvfs *report)
     *report = (struct statvfs){
         .f_bsize = volume->geometry.block_bytes,
         .f_frsize = volume->geometry.block_bytes,
-        .f_blocks = volume->geometry.block_count - zones_total_blocks(volume),
+        .f_blocks = volume->geometry.block_count -
+                    (fs->config.counts_overhead ? 0 : zones_total_blocks(volume)),
         .f_bfree = space.free_blocks,
         .f_bavail = space.user_blocks,
         .f_files = volume->geometry.inode_count,

@@ -4,11 +4,11 @@
 
 /* Holds the superblock, and is a multiple of every sector size that we accept. */
 #define PROBE_BYTES (4 * KIB)
-#define MAX_BLOCK_BYTES (4 * KIB)
 
-static int check_superblock(struct device *device, const struct ext2_super_block *super,
-                            struct geometry *geometry)
+static int check_superblock(struct device *device, struct fs_verdict *verdict)
 {
+    const struct ext2_super_block *super = &verdict->super;
+    struct geometry *geometry = &verdict->geometry;
     const char *path = device->path;
     if (!superblock_has_magic(super))
         return log_failure(-EINVAL,
@@ -18,7 +18,7 @@ static int check_superblock(struct device *device, const struct ext2_super_block
     /* A power cut can tear the kernel's write of it. Replay mends that, and we look again. */
     bool may_be_torn = super->s_feature_incompat & EXT3_FEATURE_INCOMPAT_RECOVER;
     const char *problem = may_be_torn || superblock_checksum_ok(super) ? NULL : BAD_CHECKSUM;
-    int err = problem ? 0 : check_features(device, super);
+    int err = problem ? 0 : check_features(device, verdict);
     if (err)
         return err;
     if (!problem)
@@ -27,11 +27,6 @@ static int check_superblock(struct device *device, const struct ext2_super_block
         return log_failure(problem_errno(problem), "%s: the superblock is damaged (%s); run e2fsck",
                            path, problem);
 
-    if (geometry->block_bytes > MAX_BLOCK_BYTES)
-        return log_failure(-EOPNOTSUPP,
-                           "%s has %" PRIu32 "-byte blocks, and aiosfs handles at most "
-                           "4096; make it with mke2fs -b 4096",
-                           path, geometry->block_bytes);
     if (geometry->block_bytes < device->lba_bytes)
         return log_failure(-EINVAL,
                            "%s has %" PRIu32 "-byte blocks, smaller than the device's %" PRIu32
@@ -46,15 +41,17 @@ static int check_superblock(struct device *device, const struct ext2_super_block
     return 0;
 }
 
-int fs_probe(struct device *device, struct geometry *geometry)
+int fs_probe(struct device *device, struct fs_verdict *verdict)
 {
     uint8_t *start = memset(must_alloc_aligned(PROBE_BYTES, PROBE_BYTES), 0, PROBE_BYTES);
     size_t bytes = min_u64(PROBE_BYTES, device->size_bytes / KIB * KIB);
     int err = device_read(device, 0, start, bytes);
-    if (!err)
-        err =
-            check_superblock(device, (struct ext2_super_block *)(start + SUPERBLOCK_AT), geometry);
+    *verdict = (struct fs_verdict){.super = *(struct ext2_super_block *)(start + SUPERBLOCK_AT)};
     free(start);
+    if (!err)
+        err = check_superblock(device, verdict);
+    verdict->needs_replay = verdict->geometry.has_journal &&
+                            (verdict->super.s_feature_incompat & EXT3_FEATURE_INCOMPAT_RECOVER);
     return err;
 }
 
@@ -82,26 +79,56 @@ void superblock_note_error(const struct geometry *geometry, struct ext2_super_bl
     superblock_seal(geometry, super);
 }
 
-/* The buffer keeps the flag from now on, so every copy of it in the log has it too. */
+/* The buffer keeps the mark from now on, so every committed copy of it has it too. */
 int superblock_mark_mounted(struct fs *fs)
 {
     struct ext2_super_block *super = fs->volume.super;
-    super->s_feature_incompat |= EXT3_FEATURE_INCOMPAT_RECOVER;
+    fs->was_valid = super->s_state & EXT2_VALID_FS;
+    if (fs->volume.geometry.has_journal)
+        super->s_feature_incompat |= EXT3_FEATURE_INCOMPAT_RECOVER;
+    else
+        super->s_state &= ~EXT2_VALID_FS;
     super->s_mnt_count++;
     stamp(&super->s_mtime, &super->s_mtime_hi);
     return write_block(fs, fs->volume.super_buffer->data);
+}
+
+/* True if that changed them. */
+static bool store_free_counts(struct volume *volume)
+{
+    struct ext2_super_block *super = volume->super;
+    uint64_t free_blocks = space_report(volume).free_blocks;
+    bool differs = super->s_free_blocks_count != (uint32_t)free_blocks ||
+                   super->s_free_inodes_count != volume->free_inodes;
+    super->s_free_blocks_count = free_blocks;
+    if (volume->geometry.has_64bit)
+        super->s_free_blocks_hi = free_blocks >> 32;
+    super->s_free_inodes_count = volume->free_inodes;
+    return differs;
+}
+
+void superblock_update_counts(struct fs *fs)
+{
+    struct volume *volume = &fs->volume;
+    struct handle handle;
+    if (journal_start(fs->journal, 1, &handle) != 0)
+        return;
+    lock_exclusive(&volume->super_lock, RANK_ORPHANS);
+    if (store_free_counts(volume)) {
+        superblock_seal(&volume->geometry, volume->super);
+        journal_dirty(&handle, volume->super_buffer);
+    }
+    unlock(&volume->super_lock, RANK_ORPHANS);
+    journal_stop(&handle, 0);
 }
 
 int superblock_mark_clean(struct fs *fs)
 {
     struct volume *volume = &fs->volume;
     struct ext2_super_block *super = volume->super;
-    uint64_t free_blocks = space_report(volume).free_blocks;
-    super->s_free_blocks_count = free_blocks;
-    if (volume->geometry.has_64bit)
-        super->s_free_blocks_hi = free_blocks >> 32;
-    super->s_free_inodes_count = volume->free_inodes;
+    store_free_counts(volume);
     super->s_feature_incompat &= ~EXT3_FEATURE_INCOMPAT_RECOVER;
+    super->s_state |= fs->was_valid ? EXT2_VALID_FS : 0;
     stamp(&super->s_wtime, &super->s_wtime_hi);
     return write_block(fs, volume->super_buffer->data);
 }

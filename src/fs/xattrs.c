@@ -8,6 +8,12 @@ static bool is_acl(struct xattr_key key)
     return key.space == XATTR_SPACE_ACL_ACCESS || key.space == XATTR_SPACE_ACL_DEFAULT;
 }
 
+static int parse_key(const struct inode *inode, const char *name, struct xattr_key *key)
+{
+    int err = xattr_key_parse(name, key);
+    return !err && is_acl(*key) && inode->table->ignores_acls ? -EOPNOTSUPP : err;
+}
+
 static int get_acl(struct inode *inode, enum xattr_space space, uint8_t **value, size_t *bytes)
 {
     struct acl *acl;
@@ -22,7 +28,7 @@ static int get_acl(struct inode *inode, enum xattr_space space, uint8_t **value,
 int fs_getxattr(struct inode *inode, const char *name, uint8_t **value, size_t *bytes)
 {
     struct xattr_key key;
-    int err = xattr_key_parse(name, &key);
+    int err = parse_key(inode, name, &key);
     if (err)
         return err;
     inode_lock_shared(inode);
@@ -45,7 +51,8 @@ int fs_listxattr(const struct caller *caller, struct inode *inode, char **names,
     for (size_t i = 0; !err && i < set.list.count; i++) {
         struct xattr_key key = set.list.items[i].key;
         const char *prefix = xattr_space_prefix(key.space);
-        if (!prefix || (key.space == XATTR_SPACE_TRUSTED && caller->uid != 0))
+        if (!prefix || (key.space == XATTR_SPACE_TRUSTED && caller->uid != 0) ||
+            (is_acl(key) && inode->table->ignores_acls))
             continue;
         size_t length = strlen(prefix) + key.name.length + 1;
         *names = grow_array(*names, &capacity, *bytes + length, 1);
@@ -98,7 +105,7 @@ int fs_setxattr(struct fs *fs, const struct caller *caller, struct inode *inode,
         .flags = value ? flags : XATTR_REPLACE,
         .reach = caller_reach(fs, caller),
     };
-    int err = fs_is_read_only(fs) ? -EROFS : xattr_key_parse(name, &change.key);
+    int err = fs_is_read_only(fs) ? -EROFS : parse_key(inode, name, &change.key);
     if (err)
         return err;
     unsigned tries = 0;

@@ -9,9 +9,9 @@ static int open_source(void *argument)
 {
     struct server *server = argument;
     const struct options *options = server->options;
-    struct geometry geometry;
+    struct fs_verdict verdict;
     int err = device_open(server->sched, options->source, &options->device, &server->device);
-    return err ? err : fs_probe(server->device, &geometry);
+    return err ? err : fs_probe(server->device, &verdict);
 }
 
 static int mount_volume(void *argument)

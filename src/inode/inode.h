@@ -80,6 +80,7 @@ struct inode_table {
     tid_t evicted_tid;
     uint64_t evicted_flush_ticket;
 
+    bool ignores_acls;
     atomic_uint next_generation;
     TAILQ_HEAD(orphan_list, inode) orphans; /* in the order of the list on disk */
     struct fiber_lock xattr_block_lock;

@@ -8,6 +8,8 @@ static struct xattr_key key_of(enum xattr_space space)
 int inode_acl_get(struct inode *inode, enum xattr_space space, struct acl **acl)
 {
     *acl = NULL;
+    if (inode->table->ignores_acls)
+        return 0;
     uint8_t *value;
     size_t bytes;
     int err = xattr_get(inode, key_of(space), &value, &bytes);

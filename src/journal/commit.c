@@ -9,6 +9,8 @@ static struct frozen *freeze_buffer(struct cache *cache, struct page *buffer)
     memcpy(frozen->copy->data, buffer->data, cache->page_bytes);
     buffer->transaction_slot = 0;
     buffer->log_copies++;
+    frozen->is_new = buffer->is_new;
+    buffer->is_new = false;
     return frozen;
 }
 
@@ -28,7 +30,7 @@ static void freeze(struct commit *commit)
 
     /* Here, since readers look at copies of data under the mutex. */
     for (struct frozen **each = commit->frozen; each < next; each++)
-        (*each)->is_escaped = jbd2_escape((*each)->copy->data);
+        (*each)->is_escaped = has_log(commit->journal) && jbd2_escape((*each)->copy->data);
 }
 
 /* With the mutex held. False if there is nothing to commit; the transaction then stays open. */
@@ -69,7 +71,7 @@ static int make_log_space(struct commit *commit)
 }
 
 /* With the mutex held, which the wait for a checkpoint lets go of for a while. */
-static void publish(struct commit *commit)
+static void hand_to_checkpoint(struct commit *commit)
 {
     struct journal *journal = commit->journal;
     const struct transaction *transaction = commit->transaction;
@@ -81,13 +83,28 @@ static void publish(struct commit *commit)
         checkpoint_adopt(journal, commit->frozen[i]);
     journal->head = commit->position;
     journal->used_blocks += record_blocks(commit);
-    journal->committed_tid = transaction->tid;
-    journal->config.on_commit(journal->config.context, transaction->tid);
     if (checkpoint_is_due(journal))
         chore_kick(&journal->checkpointer);
-
-    COUNT(commits, 1);
     COUNT(log_blocks, record_blocks(commit));
+}
+
+static void publish(struct commit *commit)
+{
+    struct journal *journal = commit->journal;
+    if (has_log(journal))
+        hand_to_checkpoint(commit);
+    else
+        for (size_t i = 0; i < commit->frozen_count; i++)
+            frozen_destroy(journal, commit->frozen[i]);
+    journal->committed_tid = commit->transaction->tid;
+    journal->config.on_commit(journal->config.context, commit->transaction->tid);
+    COUNT(commits, 1);
+}
+
+static int write_to_log(struct commit *commit)
+{
+    int err = make_log_space(commit);
+    return err ? err : record_write(commit);
 }
 
 /* With the mutex held on entry and on return. */
@@ -98,9 +115,7 @@ static void lead_commit(struct journal *journal)
         return;
     pthread_mutex_unlock(&journal->mutex);
 
-    int err = make_log_space(&commit);
-    if (!err)
-        err = record_write(&commit);
+    int err = has_log(journal) ? write_to_log(&commit) : unlogged_write(&commit);
     if (err) {
         journal_abort(journal, "a commit failed");
         transaction_wait_for_data(journal, commit.transaction);

@@ -73,8 +73,11 @@ void journal_log_data(struct handle *handle, uint64_t pblk, const uint8_t *data)
 {
     struct journal *journal = handle->journal;
     struct frozen *frozen = must_alloc(sizeof(*frozen));
-    *frozen = (struct frozen){
-        .pblk = pblk, .copy = page_alloc(journal->cache), .tid = handle->tid, .is_newest = true};
+    *frozen = (struct frozen){.pblk = pblk,
+                              .copy = page_alloc(journal->cache),
+                              .tid = handle->tid,
+                              .is_newest = true,
+                              .is_new = true};
     memcpy(frozen->copy->data, data, journal->super.block_bytes);
     handle->has_changes = true;
 

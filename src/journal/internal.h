@@ -12,6 +12,7 @@ struct frozen {
     uint64_t pblk;
     struct page *buffer; /* NULL for file data */
     struct page *copy;
+    bool is_new;     /* nothing on the disk leads to its block yet */
     bool is_escaped; /* from the transaction's close to the end of its commit */
 
     /* For file data. */
@@ -56,6 +57,7 @@ struct journal {
     size_t extent_count;
     uint64_t volume_blocks;
     struct jbd2_super super; /* as it was opened or activated; the tail moves only on disk */
+    struct jbd2_super opened_super;
     uint8_t *super_block;
     size_t max_transaction_blocks;
     atomic_bool is_aborted;
@@ -91,6 +93,11 @@ struct commit {
     uint32_t position; /* where its next block goes */
 };
 
+static inline bool has_log(const struct journal *journal)
+{
+    return journal->extent_count > 0;
+}
+
 /* log.c */
 uint32_t log_capacity(const struct journal *journal);
 uint32_t log_advance(const struct journal *journal, uint32_t position, uint32_t blocks);
@@ -114,6 +121,9 @@ void frozen_destroy(struct journal *journal, struct frozen *frozen);
 size_t record_blocks(const struct commit *commit);
 /* Returns once the commit is durable, or has failed and has no write in flight. */
 int record_write(struct commit *commit);
+
+/* unlogged.c: the same, without a log. */
+int unlogged_write(struct commit *commit);
 
 /* checkpoint.c. The first three need the mutex. */
 void checkpoint_adopt(struct journal *journal, struct frozen *frozen);

@@ -23,6 +23,9 @@
  *
  * A checkpoint needs no handle and no buffer, so a commit can always get log space by running one.
  * A handle's holder never waits for a commit, a checkpoint or file data.
+ *
+ * On a volume without a journal there is no log: a commit writes its copies straight home. It is
+ * durable when it ends, but a crash in the middle of it leaves work for e2fsck.
  */
 #pragma once
 
@@ -43,7 +46,7 @@ enum commit_mode {
 
 struct journal_layout {
     const struct extent *extents; /* the journal file's blocks, without holes */
-    size_t extent_count;
+    size_t extent_count;          /* 0 for a volume without a journal */
     uint32_t block_bytes;
     uint64_t volume_blocks;
 };
@@ -52,6 +55,7 @@ struct journal_config {
     enum commit_mode mode;
     bool has_64bit;
     bool has_checksums;
+    bool restores_features; /* at the end, for drivers that know no newer ones */
     /* Called, in order, when a commit has become durable. It must not suspend. */
     void (*on_commit)(void *context, tid_t tid);
     /* Called once, from anywhere, when the journal aborts. It must not suspend. */
@@ -74,6 +78,8 @@ int journal_open(struct device *device, const struct journal_layout *layout,
 bool journal_needs_replay(const struct journal *journal);
 /* True if a former mount left an error in the journal's superblock. */
 bool journal_recorded_error(const struct journal *journal);
+/* Those are the kernel's, and journal_replay() refuses them. */
+int journal_has_fast_commits(struct journal *journal, bool *found);
 /* Writes to the device, past the cache. Nothing is written unless the whole log is sound. */
 int journal_replay(struct journal *journal);
 /* Starts an empty log. The volume must already be marked as needing recovery. */

@@ -56,7 +56,8 @@ static int read_super(struct journal *journal, uint32_t block_bytes)
     const char *problem = jbd2_super_decode(journal->super_block, &journal->super);
     if (!problem && journal->super.block_bytes != block_bytes)
         problem = "wrong block size";
-    if (!problem && journal->super.end > extent_end(&journal->extents[journal->extent_count - 1]))
+    if (!problem &&
+        journal->super.file_end > extent_end(&journal->extents[journal->extent_count - 1]))
         problem = "the log is longer than its file";
     if (problem)
         return log_failure(problem_errno(problem), "%s: the journal is damaged (%s); run e2fsck",
@@ -71,13 +72,18 @@ int journal_open(struct device *device, const struct journal_layout *layout,
     struct journal *journal = must_alloc(sizeof(*journal));
     *journal = (struct journal){
         .device = device,
-        .extents = memcpy(must_alloc(map_bytes), layout->extents, map_bytes),
         .extent_count = layout->extent_count,
         .volume_blocks = layout->volume_blocks,
+        .super.block_bytes = layout->block_bytes,
         .super_block = must_alloc_aligned(layout->block_bytes, layout->block_bytes),
         .mutex = PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP,
     };
-    int err = read_super(journal, layout->block_bytes);
+    int err = 0;
+    if (has_log(journal)) {
+        journal->extents = memcpy(must_alloc(map_bytes), layout->extents, map_bytes);
+        err = read_super(journal, layout->block_bytes);
+    }
+    journal->opened_super = journal->super;
     if (err) {
         journal_close(journal);
         return err;
@@ -99,6 +105,7 @@ bool journal_recorded_error(const struct journal *journal)
 /* Replay takes a torn one-write commit whole or not at all only under the v1 checksum. */
 static void choose_features(struct jbd2_super *super, const struct journal_config *config)
 {
+    super->end = super->file_end;
     super->compat &= ~JBD2_COMPAT_CHECKSUM;
     super->incompat = JBD2_INCOMPAT_REVOKE | (config->has_64bit ? JBD2_INCOMPAT_64BIT : 0);
     if (config->mode == COMMIT_AUTO) {
@@ -109,29 +116,34 @@ static void choose_features(struct jbd2_super *super, const struct journal_confi
     }
 }
 
+static int start_log(struct journal *journal, tid_t tid)
+{
+    struct jbd2_super *super = &journal->super;
+    super->error = 0;
+    choose_features(super, &journal->config);
+    journal->head = super->first;
+    int err = log_write_tail(journal, super->first, tid);
+    if (!err)
+        chore_start(&journal->checkpointer, sched_background_worker(journal->device->sched),
+                    "the checkpointer", checkpointer_main, journal);
+    return err;
+}
+
 int journal_activate(struct journal *journal, struct cache *cache,
                      const struct journal_config *config)
 {
     journal->cache = cache;
     journal->config = *config;
     /* Credits are an estimate and revokes take none; a quarter of the log leaves room for both. */
+    size_t log_share = has_log(journal) ? log_capacity(journal) / 4 : SIZE_MAX;
     journal->max_transaction_blocks =
-        max_u64(min_u64(log_capacity(journal) / 4, cache->page_count / 16), MIN_TRANSACTION_BLOCKS);
+        max_u64(min_u64(log_share, cache->page_count / 16), MIN_TRANSACTION_BLOCKS);
 
     /* Far from whatever the log's blocks still hold: even another volume's passes a v1 checksum. */
     tid_t tid = (tid_t)journal->super.sequence + (1U << 24) + random_u32() % (1U << 28);
-    struct jbd2_super *super = &journal->super;
-    super->error = 0;
-    choose_features(super, config);
-    int err = log_write_tail(journal, super->first, tid);
-    if (err)
-        return err;
-    journal->head = super->first;
     journal->committed_tid = tid - 1;
     journal->running = transaction_create(tid);
-    chore_start(&journal->checkpointer, sched_background_worker(journal->device->sched),
-                "the checkpointer", checkpointer_main, journal);
-    return 0;
+    return has_log(journal) ? start_log(journal, tid) : 0;
 }
 
 int journal_deactivate(struct journal *journal)
@@ -140,9 +152,13 @@ int journal_deactivate(struct journal *journal)
     int err = journal_commit_all(journal);
     if (!err)
         err = journal_checkpoint(journal);
-    if (!err)
-        err = log_write_tail(journal, 0, journal->committed_tid + 1);
-    return err;
+    if (err || !has_log(journal))
+        return err;
+    if (journal->config.restores_features) {
+        journal->super.compat = journal->opened_super.compat;
+        journal->super.incompat = journal->opened_super.incompat;
+    }
+    return log_write_tail(journal, 0, journal->committed_tid + 1);
 }
 
 void journal_close(struct journal *journal)
@@ -175,6 +191,8 @@ int journal_record_error(struct journal *journal)
 {
     /* No checkpoint starts after an abort, so once this one ends the superblock is ours. */
     ASSERT(journal->is_aborted);
+    if (!has_log(journal))
+        return 0;
     pthread_mutex_lock(&journal->mutex);
     while (journal->is_checkpointing)
         waitq_wait(&journal->checkpoint_ended, &journal->mutex, "a checkpoint");

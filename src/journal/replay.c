@@ -29,7 +29,8 @@ struct replay {
     uint32_t distance; /* of the next block to scan */
     uint64_t last_commit_seconds;
     uint32_t whole_sum;
-    bool is_suspect;      /* the transaction being scanned has a bad checksum */
+    bool is_suspect; /* the transaction being scanned has a bad checksum */
+    bool has_fast_commits;
     bool has_passed_torn; /* the one before it had, which only the log's last may */
 
     uint8_t *window;
@@ -222,16 +223,61 @@ static int apply_window(struct replay *replay, size_t *next)
     return io_batch_wait(&batch);
 }
 
-int journal_replay(struct journal *journal)
+/* They continue the first transaction that did not commit. */
+static int find_fast_commits(struct replay *replay)
+{
+    const struct jbd2_super *super = replay->super;
+    uint32_t position = jbd2_fast_commit_position(super);
+    if (position >= super->file_end)
+        return 0;
+    replay->window_blocks = 0;
+    int err = device_read(replay->journal->device, log_offset(replay->journal, position),
+                          replay->window, super->block_bytes);
+    replay->has_fast_commits =
+        !err && jbd2_begins_fast_commits(replay->window, super->sequence + replay->transactions);
+    return err;
+}
+
+/* Call end_replay() whatever the result. */
+static int begin_replay(struct journal *journal, struct replay *replay)
 {
     size_t block_bytes = journal->super.block_bytes;
-    struct replay replay = {
+    *replay = (struct replay){
         .journal = journal,
         .super = &journal->super,
         .whole_sum = JBD2_EMPTY_SUM,
         .window = must_alloc_aligned(block_bytes, WINDOW_BLOCKS * block_bytes),
     };
-    int err = scan(&replay);
+    int err = scan(replay);
+    return err ? err : find_fast_commits(replay);
+}
+
+static void end_replay(struct replay *replay)
+{
+    free(replay->window);
+    free(replay->records);
+}
+
+int journal_has_fast_commits(struct journal *journal, bool *found)
+{
+    *found = false;
+    if (!journal_needs_replay(journal))
+        return 0;
+    struct replay replay;
+    int err = begin_replay(journal, &replay);
+    *found = replay.has_fast_commits;
+    end_replay(&replay);
+    return err;
+}
+
+int journal_replay(struct journal *journal)
+{
+    struct replay replay;
+    int err = begin_replay(journal, &replay);
+    if (!err && replay.has_fast_commits)
+        err = log_failure(-EOPNOTSUPP,
+                          "%s: the journal holds fast commits; run e2fsck -E journal_only",
+                          journal->device->path);
     keep_final_copies(&replay);
     if (!err)
         err = verify_copies(&replay);
@@ -240,8 +286,7 @@ int journal_replay(struct journal *journal)
         err = device_flush(journal->device);
     for (size_t next = 0; !err && next < replay.count;)
         err = apply_window(&replay, &next);
-    free(replay.window);
-    free(replay.records);
+    end_replay(&replay);
     if (!err)
         err = device_flush(journal->device);
     if (err)

@@ -1,0 +1,62 @@
+/* Getting freed space back: for a writer who has run out, and for the device. */
+#include "alloc/discard.h"
+#include "fs/internal.h"
+
+/* How long after an unlink the kernel's FORGET, which frees the space, may still be on its way. */
+#define FORGET_WINDOW_NS (200 * NS_PER_MS)
+#define FORGET_WAIT_NS (5 * NS_PER_MS)
+
+enum {
+    SPACE_RETRIES = 4
+};
+
+/* True if there may have been any. */
+static bool wait_for_deletions(struct fs *fs)
+{
+    bool expects_forget = monotonic_ns() - fs->last_unlink_ns < FORGET_WINDOW_NS;
+    if (expects_forget)
+        fiber_sleep(FORGET_WAIT_NS);
+    return inode_table_wait_for_deletions(&fs->inodes) || expects_forget;
+}
+
+void fs_discard_freed(struct fs *fs)
+{
+    if (fs->config.discards && fs->device->can_discard)
+        discard_freed_blocks(&fs->volume);
+}
+
+int fs_trim(struct fs *fs, uint64_t first_byte, uint64_t bytes, uint64_t least_bytes,
+            uint64_t *trimmed_bytes)
+{
+    const struct geometry *geometry = &fs->volume.geometry;
+    uint64_t volume_bytes = geometry->block_count << geometry->block_shift;
+    if (fs_is_read_only(fs))
+        return -EROFS;
+    if (!fs->device->can_discard)
+        return -EOPNOTSUPP;
+    if (first_byte >= volume_bytes || bytes < geometry->block_bytes)
+        return -EINVAL;
+    /* So that what was just deleted counts. */
+    wait_for_deletions(fs);
+    int err = fs_sync(fs);
+    struct block_range range = {div_round_up(first_byte, geometry->block_bytes),
+                                (first_byte + min_u64(bytes, volume_bytes)) >>
+                                    geometry->block_shift};
+    uint64_t blocks = 0;
+    if (!err)
+        err = discard_free_blocks(&fs->volume, range,
+                                  div_round_up(least_bytes, geometry->block_bytes), &blocks);
+    *trimmed_bytes = blocks << geometry->block_shift;
+    return err;
+}
+
+bool fs_should_retry(struct fs *fs, int error, unsigned *tries)
+{
+    if (error != -ENOSPC || ++*tries > SPACE_RETRIES)
+        return false;
+    bool had_deletions = wait_for_deletions(fs);
+    if (space_report(&fs->volume).can_reclaim)
+        return fs_sync(fs) == 0;
+    /* Another may have reclaimed it between our failure and now. */
+    return had_deletions || *tries == 1;
+}
