@@ -37,7 +37,7 @@ struct page {
     uint16_t log_copies;       /* metadata: frozen copies that the log may still replay */
     bool is_new;               /* metadata: made by buffer_create(), and not yet frozen */
     bool reserves_data;        /* dirty data: a block is promised for it */
-    bool reserves_tree;        /* dirty data: and one for the map to grow by */
+    uint8_t reserves_tree;     /* dirty data: and so many for the map to grow by */
 };
 
 struct reservation {

@@ -2,15 +2,25 @@
 #include "dir/internal.h"
 
 #define MAX_DIR_BYTES (2 * GIB)
+/* An index entry has 28 bits for a block. */
+#define MAX_LARGE_DIR_BYTES (256 * GIB)
+
+struct block_format dir_block_format(const struct inode *dir)
+{
+    struct block_format format = map_block_format(&dir->map);
+    format.has_encrypted_names = dir->record.flags & EXT4_ENCRYPT_FL;
+    return format;
+}
 
 bool dir_is_indexed(const struct inode *dir)
 {
-    return dir->volume->geometry.has_dir_index && (dir->record.flags & EXT2_INDEX_FL);
+    return dir->volume->geometry.has_dir_index && (dir->record.flags & EXT2_INDEX_FL) &&
+           !inode_is_inline(dir);
 }
 
 uint32_t dir_block_count(const struct inode *dir)
 {
-    return dir->size >> dir->volume->geometry.block_shift;
+    return inode_is_inline(dir) ? 1 : dir->size >> dir->volume->geometry.block_shift;
 }
 
 struct expected_block {
@@ -28,10 +38,12 @@ static const char *verify(const void *context, uint64_t pblk UNUSED, uint8_t *bl
 
 int dir_read(struct inode *dir, uint32_t lblk, enum block_kind kind, struct page **buffer)
 {
+    if (inode_is_inline(dir))
+        return dir_read_inline(dir, buffer);
     struct buffer_type type = {
         .kind = buffer_kind(kind, dir->ino),
         .verify = verify,
-        .context = &(struct expected_block){map_block_format(&dir->map), kind},
+        .context = &(struct expected_block){dir_block_format(dir), kind},
     };
     return contents_read(dir, lblk, &type, buffer);
 }
@@ -44,7 +56,7 @@ int dir_read_next_leaf(struct inode *dir, uint32_t *lblk, struct page **buffer)
         int err = map_lookup(&dir->map, *lblk, &run);
         if (err)
             return err;
-        if (run.state == EXTENT_WRITTEN)
+        if (run.state == EXTENT_WRITTEN || inode_is_inline(dir))
             return dir_read(dir, *lblk, KIND_DIR_LEAF, buffer);
     }
     return 0;
@@ -54,7 +66,8 @@ int dir_grow(struct handle *handle, struct inode *dir, enum block_kind kind, enu
              uint32_t *lblk, struct page **buffer)
 {
     uint64_t new_size = dir->size + dir->volume->geometry.block_bytes;
-    if (new_size >= MAX_DIR_BYTES)
+    if (new_size >= (dir->volume->geometry.has_large_dir ? MAX_LARGE_DIR_BYTES : MAX_DIR_BYTES) ||
+        new_size > map_max_bytes(&dir->map))
         return -ENOSPC;
     *lblk = dir_block_count(dir);
     int err = contents_add(handle, dir, *lblk, kind, reach, buffer);
@@ -65,7 +78,7 @@ int dir_grow(struct handle *handle, struct inode *dir, enum block_kind kind, enu
 
 void dir_dirty(struct handle *handle, struct inode *dir, struct page *buffer)
 {
-    struct block_format format = map_block_format(&dir->map);
+    struct block_format format = dir_block_format(dir);
     if (buffer->kind == buffer_kind(KIND_DIR_LEAF, dir->ino))
         dir_leaf_seal(&format, buffer->data);
     else
@@ -76,7 +89,7 @@ void dir_dirty(struct handle *handle, struct inode *dir, struct page *buffer)
 int dir_insert(struct handle *handle, struct inode *dir, struct page *leaf,
                const struct new_entry *entry)
 {
-    struct block_format format = map_block_format(&dir->map);
+    struct block_format format = dir_block_format(dir);
     if (!dir_leaf_insert(&format, leaf->data, entry->name, entry->ino, entry->type))
         return -ENOSPC;
     dir_dirty(handle, dir, leaf);

@@ -3,12 +3,11 @@
 
 static int find_linear(struct inode *dir, struct name name, struct dir_spot *spot)
 {
-    struct block_format format = map_block_format(&dir->map);
     for (uint32_t lblk = 0;; lblk++) {
         int err = dir_read_next_leaf(dir, &lblk, &spot->buffer);
         if (err || !spot->buffer)
             return err ? err : -ENOENT;
-        spot->entry = dir_leaf_find(&format, spot->buffer->data, name);
+        spot->entry = dir_match(dir, spot->buffer, name);
         if (spot->entry)
             return 0;
         dir_spot_release(spot);
@@ -40,6 +39,8 @@ void dir_spot_release(struct dir_spot *spot)
 
 int dir_lookup(struct inode *dir, struct name name, uint32_t *ino)
 {
+    if ((dir->record.flags & EXT4_ENCRYPT_FL) && !name_is_dots(name))
+        return dir_look_up_locked(dir, name, ino);
     struct dir_spot spot;
     int err = dir_find(dir, name, &spot);
     if (!err)
@@ -55,7 +56,7 @@ static int add_in_new_block(struct handle *handle, struct inode *dir, const stru
     int err = dir_grow(handle, dir, KIND_DIR_LEAF, entry->reach, &lblk, &leaf);
     if (err)
         return err;
-    struct block_format format = map_block_format(&dir->map);
+    struct block_format format = dir_block_format(dir);
     dir_leaf_init(&format, leaf->data);
     err = dir_insert(handle, dir, leaf, entry);
     page_put(dir->volume->cache, leaf);
@@ -86,7 +87,7 @@ static int add_linear(struct handle *handle, struct inode *dir, const struct new
 int dir_add(struct handle *handle, struct inode *dir, struct name name, const struct inode *target,
             enum space_class reach)
 {
-    struct new_entry entry = {name, target->ino, dir_type_of_mode(target->type), reach};
+    struct new_entry entry = {name, target->ino, dir_entry_type(dir, target->type), reach};
     return dir_is_indexed(dir) ? htree_add(handle, dir, &entry) : add_linear(handle, dir, &entry);
 }
 
@@ -99,17 +100,17 @@ void dir_remove(struct handle *handle, struct dir_spot *spot)
 void dir_repoint(struct handle *handle, struct dir_spot *spot, const struct inode *target)
 {
     spot->entry->inode = target->ino;
-    spot->entry->file_type = dir_type_of_mode(target->type);
+    spot->entry->file_type = dir_entry_type(spot->dir, target->type);
     dir_dirty(handle, spot->dir, spot->buffer);
 }
 
 int dir_format(struct handle *handle, struct inode *dir, uint32_t parent_ino,
                enum space_class reach)
 {
-    int err = add_in_new_block(handle, dir,
-                               &(struct new_entry){name_of("."), dir->ino, EXT2_FT_DIR, reach});
+    uint8_t type = dir_entry_type(dir, S_IFDIR);
+    int err =
+        add_in_new_block(handle, dir, &(struct new_entry){name_of("."), dir->ino, type, reach});
     if (err)
         return err;
-    return add_linear(handle, dir,
-                      &(struct new_entry){name_of(".."), parent_ino, EXT2_FT_DIR, reach});
+    return add_linear(handle, dir, &(struct new_entry){name_of(".."), parent_ino, type, reach});
 }

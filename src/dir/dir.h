@@ -7,8 +7,9 @@
 #include "format/dir_leaf.h"
 #include "inode/contents.h"
 
-/* At worst: the root or a node splits, and so does a leaf. */
-#define DIR_ADD_CREDITS (2 * CONTENTS_ADD_CREDITS + 4)
+/* At worst the index gains a level, and a node at each level below the root splits, as does a leaf.
+ */
+#define DIR_ADD_CREDITS (2 * CONTENTS_ADD_CREDITS + 4 + 2 * (2 + BLOCK_ALLOC_CREDITS))
 #define DIR_EDIT_CREDITS 1
 
 /* Where a name is. It pins its block, and is good until the directory next changes. */
@@ -17,6 +18,9 @@ struct dir_spot {
     struct page *buffer;
     dir_entry *entry;
 };
+
+/* Call it, with no handle, before finding a spot to change or adding a name. */
+int dir_prepare_change(struct inode *dir, enum space_class reach);
 
 /* Release the spot whatever the result. Finds ".." too. */
 int dir_find(struct inode *dir, struct name name, struct dir_spot *spot);

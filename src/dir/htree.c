@@ -1,6 +1,11 @@
 /* Searching a hashed directory. */
 #include "dir/internal.h"
 
+unsigned htree_max_depth(const struct inode *dir)
+{
+    return HTREE_MAX_LEVELS - (dir->volume->geometry.has_large_dir ? 1 : 2);
+}
+
 int htree_open(struct inode *dir, struct htree_path *path)
 {
     *path = (struct htree_path){.dir = dir};
@@ -11,7 +16,7 @@ int htree_open(struct inode *dir, struct htree_path *path)
     root->table = htree_table_of(root->buffer->data, true);
     path->depth = htree_root_info(root->buffer->data)->indirect_levels;
     path->hash_version = htree_root_info(root->buffer->data)->hash_version;
-    return 0;
+    return path->depth > htree_max_depth(dir) ? inode_damaged(dir, "htree too deep") : 0;
 }
 
 void htree_release(struct htree_path *path)
@@ -22,7 +27,7 @@ void htree_release(struct htree_path *path)
 
 uint32_t htree_hash(const struct htree_path *path, struct name name)
 {
-    return hash_name(&path->dir->volume->geometry, path->hash_version, name).major;
+    return dir_hash(path->dir, path->hash_version, name).major;
 }
 
 /* Loads the node that the level above points to. */
@@ -84,11 +89,10 @@ int htree_advance(struct htree_path *path)
 
 static int search_leaves(struct htree_path *path, struct name name, struct dir_spot *spot)
 {
-    struct block_format format = map_block_format(&path->dir->map);
     uint32_t hash = htree_hash(path, name);
     int err = htree_seek(path, hash);
     while (!err && !(err = htree_read_leaf(path, &spot->buffer))) {
-        spot->entry = dir_leaf_find(&format, spot->buffer->data, name);
+        spot->entry = dir_match(path->dir, spot->buffer, name);
         if (spot->entry)
             return 0;
         dir_spot_release(spot);

@@ -19,7 +19,7 @@ struct leaf_copy {
 
 static void leaf_copy_take(struct inode *dir, const struct page *leaf, struct leaf_copy *contents)
 {
-    struct block_format format = map_block_format(&dir->map);
+    struct block_format format = dir_block_format(dir);
     *contents = (struct leaf_copy){
         .copy = memcpy(must_alloc(format.block_bytes), leaf->data, format.block_bytes),
         .entries = must_alloc(format.block_bytes / dir_entry_bytes(1) * sizeof(dir_entry *)),
@@ -39,7 +39,7 @@ static void leaf_copy_free(struct leaf_copy *contents)
 static void rewrite_leaf(struct handle *handle, struct inode *dir, struct page *leaf,
                          dir_entry *const *entries, size_t count)
 {
-    struct block_format format = map_block_format(&dir->map);
+    struct block_format format = dir_block_format(dir);
     dir_leaf_pack(&format, leaf->data, entries, count);
     dir_dirty(handle, dir, leaf);
 }
@@ -60,9 +60,9 @@ int htree_create(struct handle *handle, struct inode *dir, struct page *first,
         rewrite_leaf(handle, dir, leaf, entries + 2, contents.count - 2);
         page_put(dir->volume->cache, leaf);
 
-        struct block_format format = map_block_format(&dir->map);
+        struct block_format format = dir_block_format(dir);
         htree_root_init(&format, first->data, dir->ino, entries[1]->inode,
-                        dir->volume->geometry.default_hash);
+                        dir_entry_type(dir, S_IFDIR), dir->volume->geometry.default_hash);
         first->kind = buffer_kind(KIND_HTREE_ROOT, dir->ino);
         dir_dirty(handle, dir, first);
         dir->record.flags |= EXT2_INDEX_FL;
@@ -82,7 +82,9 @@ static int split_index(struct handle *handle, struct htree_path *path, enum spac
     struct inode *dir = path->dir;
     struct htree_level *root = path->levels;
     struct htree_level *level = &path->levels[path->depth];
-    if (level != root && is_full(root))
+    while (level != root && is_full(level - 1))
+        level--;
+    if (level == root && path->depth == htree_max_depth(dir))
         return -ENOSPC;
     uint32_t lblk;
     struct page *node;
@@ -90,7 +92,7 @@ static int split_index(struct handle *handle, struct htree_path *path, enum spac
     if (err)
         return err;
 
-    struct block_format format = map_block_format(&dir->map);
+    struct block_format format = dir_block_format(dir);
     struct ext2_dx_countlimit *size = htree_size(level->table);
     unsigned kept = level == root ? 0 : size->count / 2;
     htree_node_init(&format, node->data, level->table + kept, size->count - kept);
@@ -100,10 +102,10 @@ static int split_index(struct handle *handle, struct htree_path *path, enum spac
         htree_root_info(root->buffer->data)->indirect_levels++;
     } else {
         size->count = kept;
-        htree_insert(root->table, root->index + 1, level->table[kept].hash, lblk);
-        dir_dirty(handle, dir, level->buffer);
+        htree_insert(level[-1].table, level[-1].index + 1, level->table[kept].hash, lblk);
+        dir_dirty(handle, dir, level[-1].buffer);
     }
-    dir_dirty(handle, dir, root->buffer);
+    dir_dirty(handle, dir, level->buffer);
     dir_dirty(handle, dir, node);
     page_put(dir->volume->cache, node);
     return 0;
@@ -165,7 +167,7 @@ static int split_leaf(struct handle *handle, struct htree_path *path, struct pag
 static int make_some_room(struct handle *handle, struct htree_path *path, struct page *leaf,
                           const struct new_entry *entry)
 {
-    struct block_format format = map_block_format(&path->dir->map);
+    struct block_format format = dir_block_format(path->dir);
     struct leaf_copy contents;
     leaf_copy_take(path->dir, leaf, &contents);
     int err = 0;
@@ -181,8 +183,8 @@ static int make_some_room(struct handle *handle, struct htree_path *path, struct
 
 int htree_add(struct handle *handle, struct inode *dir, const struct new_entry *entry)
 {
-    /* An index split, a leaf split and the insert; only a damaged index can need more. */
-    for (unsigned step = 0; step < 3; step++) {
+    /* A split at each level, one of a leaf, and the insert; only a damaged index can need more. */
+    for (unsigned step = 0; step < HTREE_MAX_LEVELS + 2; step++) {
         struct htree_path path;
         struct page *leaf = NULL;
         int err = htree_open(dir, &path);

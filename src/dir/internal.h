@@ -3,8 +3,23 @@
 
 #include "dir/dir.h"
 #include "format/htree_node.h"
+#include "inode/inline.h"
+
+/* names.c */
+uint8_t dir_entry_type(const struct inode *dir, mode_t mode);
+struct name_hash dir_hash(const struct inode *dir, uint8_t version, struct name name);
+struct name_hash dir_entry_hash(const struct inode *dir, uint8_t version, const dir_entry *entry);
+/* NULL if the leaf lacks the name. */
+dir_entry *dir_match(const struct inode *dir, struct page *leaf, struct name name);
+
+/* inline.c: a private page that shows an inline directory as the leaf that it would become. */
+int dir_read_inline(struct inode *dir, struct page **leaf);
+
+/* list.c: finds a name as dir_list() shows it. */
+int dir_look_up_locked(struct inode *dir, struct name shown, uint32_t *ino);
 
 /* blocks.c */
+struct block_format dir_block_format(const struct inode *dir);
 bool dir_is_indexed(const struct inode *dir);
 uint32_t dir_block_count(const struct inode *dir);
 int dir_read(struct inode *dir, uint32_t lblk, enum block_kind kind, struct page **buffer);
@@ -42,6 +57,7 @@ struct htree_path {
 
 /* Release the path whatever the result. */
 int htree_open(struct inode *dir, struct htree_path *path);
+unsigned htree_max_depth(const struct inode *dir);
 int htree_seek(struct htree_path *path, uint32_t hash);
 int htree_read_leaf(struct htree_path *path, struct page **leaf);
 /* The key of the next leaf. False if there is none. */

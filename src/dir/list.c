@@ -4,6 +4,7 @@
  */
 #include "base/checksum.h"
 #include "dir/internal.h"
+#include "format/locked_name.h"
 
 enum {
     COOKIE_DOT = 0,
@@ -14,6 +15,7 @@ enum {
 struct placed_entry {
     uint64_t position;
     const dir_entry *entry;
+    struct name_hash hash;
 };
 
 struct listing {
@@ -41,11 +43,18 @@ static void offer(struct listing *listing, uint64_t position, struct name name, 
             !listing->visit(listing->context, &(struct dir_item){name, ino, type, position + 1});
 }
 
-static void offer_entry(struct listing *listing, uint64_t position, const dir_entry *entry)
+static void offer_entry(struct listing *listing, struct placed_entry placed)
 {
-    if (!name_is_dots(dir_entry_name(entry)))
-        offer(listing, position, dir_entry_name(entry), entry->inode,
-              dir_mode_of_type(entry->file_type));
+    const struct inode *dir = listing->dir;
+    struct name name = dir_entry_name(placed.entry);
+    char text[EXT2_NAME_LEN];
+    if (name_is_dots(name))
+        return;
+    if (listing->format.has_encrypted_names)
+        name = locked_name_encode(name, placed.hash, text);
+    mode_t type =
+        dir->volume->geometry.has_file_types ? dir_mode_of_type(placed.entry->file_type) : 0;
+    offer(listing, placed.position, name, placed.entry->inode, type);
 }
 
 /* Takes over the reference to the leaf. */
@@ -56,14 +65,14 @@ static void gather(struct listing *listing, struct page *leaf, uint8_t hash_vers
     listing->leaves[listing->leaf_count++] = leaf;
     for (dir_entry *entry = NULL; (entry = dir_leaf_next(&listing->format, leaf->data, entry));) {
         struct name name = dir_entry_name(entry);
-        struct name_hash hash = hash_name(&listing->dir->volume->geometry, hash_version, name);
+        struct name_hash hash = dir_entry_hash(listing->dir, hash_version, entry);
         /* The legacy hash has no minor half; a CRC keeps its colliding names apart. */
         uint32_t minor = hash.minor ? hash.minor : crc32c(0, name.text, name.length);
         listing->entries = grow_array(listing->entries, &listing->capacity, listing->count + 1,
                                       sizeof(*listing->entries));
         /* A cookie is a signed offset, and one past the last must stay within the same major. */
         uint64_t position = join_halves(min_u64(minor, UINT32_MAX - 16), hash.major >> 1);
-        listing->entries[listing->count++] = (struct placed_entry){position, entry};
+        listing->entries[listing->count++] = (struct placed_entry){position, entry, hash};
     }
 }
 
@@ -85,9 +94,10 @@ static void offer_gathered(struct listing *listing)
     /* Names that collide in all 63 bits take the places after, so each can be resumed from. */
     uint64_t next_free = COOKIE_FIRST_NAME;
     for (size_t i = 0; i < listing->count; i++) {
-        uint64_t position = max_u64(listing->entries[i].position, next_free);
-        offer_entry(listing, position, listing->entries[i].entry);
-        next_free = position + 1;
+        struct placed_entry placed = listing->entries[i];
+        placed.position = max_u64(placed.position, next_free);
+        offer_entry(listing, placed);
+        next_free = placed.position + 1;
     }
     pages_put(listing->dir->volume->cache, listing->leaves, listing->leaf_count);
     listing->leaf_count = listing->count = 0;
@@ -160,7 +170,9 @@ static int list_by_offset(struct listing *listing)
             return err;
         uint64_t base = COOKIE_FIRST_NAME + ((uint64_t)lblk << shift);
         for (dir_entry *entry = NULL; (entry = dir_leaf_next(&listing->format, leaf->data, entry));)
-            offer_entry(listing, base + ((uint8_t *)entry - leaf->data), entry);
+            offer_entry(listing,
+                        (struct placed_entry){.position = base + ((uint8_t *)entry - leaf->data),
+                                              .entry = entry});
         page_put(listing->dir->volume->cache, leaf);
     }
     return 0;
@@ -170,7 +182,7 @@ int dir_list(struct inode *dir, uint64_t cookie, dir_visitor *visit, void *conte
 {
     struct listing listing = {
         .dir = dir,
-        .format = map_block_format(&dir->map),
+        .format = dir_block_format(dir),
         .cookie = cookie,
         .visit = visit,
         .context = context,
@@ -194,6 +206,29 @@ int dir_list(struct inode *dir, uint64_t cookie, dir_visitor *visit, void *conte
     free(listing.leaves);
     free(listing.entries);
     return err;
+}
+
+struct locked_search {
+    struct name shown;
+    uint32_t major;
+    uint32_t ino;
+};
+
+static bool match_shown(void *context, const struct dir_item *item)
+{
+    struct locked_search *search = context;
+    if (name_equals(item->name, search->shown))
+        search->ino = item->ino;
+    return search->ino == 0 && locked_name_major(item->name) <= search->major;
+}
+
+int dir_look_up_locked(struct inode *dir, struct name shown, uint32_t *ino)
+{
+    struct locked_search search = {shown, locked_name_major(shown), 0};
+    uint64_t cookie = max_u64(join_halves(0, search.major >> 1), COOKIE_FIRST_NAME);
+    int err = dir_list(dir, cookie, match_shown, &search);
+    *ino = search.ino;
+    return err || search.ino ? err : -ENOENT;
 }
 
 static bool note_any(void *context, const struct dir_item *item UNUSED)

@@ -32,6 +32,7 @@ struct tree_path {
 };
 
 /* path.c */
+const char *tree_verify_root(const struct block_map *map);
 int tree_descend(struct block_map *map, uint32_t lblk, struct tree_path *path);
 int tree_read_child(struct block_map *map, const extent_node *parent, unsigned index,
                     uint32_t limit, struct page **child);
@@ -41,6 +42,23 @@ int tree_lookup(struct block_map *map, uint32_t lblk, struct extent *run);
 /* tree.c: `change` lies within one run of the tree. */
 int tree_apply(struct handle *handle, struct block_map *map, const struct extent *change,
                enum space_class reach);
+
+/* indirect.c: the same for indirect blocks. A run ends where its table does. */
+const char *indirect_verify_root(const struct block_map *map);
+int indirect_lookup(struct block_map *map, uint32_t lblk, struct extent *run);
+/* Laying a hole over a hole frees the empty tables on the way to it. */
+int indirect_apply(struct handle *handle, struct block_map *map, const struct extent *change,
+                   enum space_class reach);
+uint64_t indirect_max_blocks(const struct geometry *geometry);
+/* Keeps an allocation for `lblk` within one table, and in line with the block before. */
+void indirect_shape_request(struct block_map *map, uint32_t lblk, struct block_request *request);
+/* How many tables lie on the way to that block. */
+unsigned indirect_depth(const struct geometry *geometry, uint32_t lblk);
+
+/* map.c: the blocks that hold a map. A new one is zeroed. */
+int map_block_allocate(struct handle *handle, struct block_map *map, enum block_kind kind,
+                       enum space_class reach, struct page **buffer);
+int map_block_free(struct handle *handle, struct block_map *map, uint64_t pblk);
 
 /* preload.c */
 struct extent preloaded_lookup(const struct preloaded *preloaded, uint32_t lblk);

@@ -7,9 +7,31 @@ enum {
     METADATA_BLOCKS_PER_STEP = 128
 };
 
-void map_init_root(struct block_map *map)
+void map_reset(struct block_map *map, enum map_kind kind)
 {
-    extent_node_init(map->root, INODE_ROOT_BYTES, 0);
+    lock_exclusive(&map->lock, RANK_BLOCK_MAP);
+    preloaded_discard(map);
+    map->kind = kind;
+    memset(map->root, 0, INODE_ROOT_BYTES);
+    if (kind == MAP_EXTENTS)
+        extent_node_init(map->root, INODE_ROOT_BYTES, 0);
+    unlock(&map->lock, RANK_BLOCK_MAP);
+}
+
+const char *map_verify_root(const struct block_map *map)
+{
+    if (map->kind == MAP_NONE)
+        return NULL;
+    return map->kind == MAP_EXTENTS ? tree_verify_root(map) : indirect_verify_root(map);
+}
+
+static int look_up_on_disk(struct block_map *map, uint32_t lblk, struct extent *run)
+{
+    if (map->kind != MAP_NONE)
+        return map->kind == MAP_EXTENTS ? tree_lookup(map, lblk, run)
+                                        : indirect_lookup(map, lblk, run);
+    *run = (struct extent){lblk, LBLK_END - lblk, 0, EXTENT_HOLE};
+    return 0;
 }
 
 int map_lookup(struct block_map *map, uint32_t lblk, struct extent *run)
@@ -20,7 +42,7 @@ int map_lookup(struct block_map *map, uint32_t lblk, struct extent *run)
         *run = preloaded_lookup(map->preloaded, lblk);
         COUNT(map_hits, 1);
     } else {
-        err = tree_lookup(map, lblk, run);
+        err = look_up_on_disk(map, lblk, run);
         COUNT(map_misses, 1);
     }
     unlock(&map->lock, RANK_BLOCK_MAP);
@@ -35,9 +57,52 @@ uint64_t map_block_count(struct block_map *map)
     return count;
 }
 
+uint64_t map_max_bytes(const struct block_map *map)
+{
+    const struct geometry *geometry = &map->volume->geometry;
+    if (map->kind != MAP_INDIRECT)
+        return geometry->max_file_bytes;
+    return min_u64(geometry->max_file_bytes, indirect_max_blocks(geometry)
+                                                 << geometry->block_shift);
+}
+
+/* An extent tree's split can climb higher, but so rarely that the volume's pool covers it. */
+unsigned map_growth_blocks(const struct block_map *map, uint32_t lblk)
+{
+    return map->kind == MAP_INDIRECT ? max_u64(indirect_depth(&map->volume->geometry, lblk), 1) : 1;
+}
+
+int map_block_allocate(struct handle *handle, struct block_map *map, enum block_kind kind,
+                       enum space_class reach, struct page **buffer)
+{
+    struct volume *volume = map->volume;
+    struct block_request request = {
+        .group = group_of_inode(&volume->geometry, map->ino),
+        .count = 1,
+        .reach = reach,
+        .needs_32_bits = map->kind == MAP_INDIRECT,
+    };
+    struct block_range given;
+    int err = blocks_allocate(handle, volume, &request, &given);
+    if (err)
+        return err;
+    ++*map->block_count;
+    *buffer = buffer_create(volume->cache, given.first, buffer_kind(kind, map->ino));
+    return 0;
+}
+
+int map_block_free(struct handle *handle, struct block_map *map, uint64_t pblk)
+{
+    journal_forget(handle, pblk);
+    *map->block_count -= *map->block_count > 0;
+    return blocks_free(handle, map->volume, pblk, 1);
+}
+
 static int apply(struct handle *handle, struct block_map *map, const struct extent *change,
                  enum space_class reach)
 {
+    if (map->kind == MAP_INDIRECT)
+        return indirect_apply(handle, map, change, reach);
     int err = tree_apply(handle, map, change, reach);
     if (!err)
         preloaded_apply(map, change);
@@ -58,6 +123,8 @@ static int fill_hole(struct handle *handle, struct block_map *map, const struct 
         .growing_room = fill->growing_room,
         .reach = fill->reach,
     };
+    if (map->kind == MAP_INDIRECT)
+        indirect_shape_request(map, run->lblk, &request);
     struct block_range given;
     int err = blocks_allocate(handle, volume, &request, &given);
     if (err)
@@ -93,7 +160,7 @@ int map_fill(struct handle *handle, struct block_map *map, const struct fill *fi
              struct extent *done)
 {
     lock_exclusive(&map->lock, RANK_BLOCK_MAP);
-    int err = tree_lookup(map, fill->lblk, done);
+    int err = look_up_on_disk(map, fill->lblk, done);
     if (!err)
         err = fill_run(handle, map, fill, done);
     unlock(&map->lock, RANK_BLOCK_MAP);
@@ -126,11 +193,13 @@ int map_free(struct handle *handle, struct block_map *map, uint32_t *lblk, uint3
 {
     struct extent run;
     lock_exclusive(&map->lock, RANK_BLOCK_MAP);
-    int err = tree_lookup(map, *lblk, &run);
+    int err = look_up_on_disk(map, *lblk, &run);
     if (!err) {
         run.length = min_u64(run.length, end - *lblk);
         if (run.state != EXTENT_HOLE)
             err = free_run(handle, map, &run, holds_metadata);
+        else if (map->kind == MAP_INDIRECT)
+            err = indirect_apply(handle, map, &run, SPACE_POOL);
     }
     unlock(&map->lock, RANK_BLOCK_MAP);
     if (!err)

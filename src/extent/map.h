@@ -17,8 +17,15 @@
 /* How many more extents may be preloaded, over all files. */
 typedef _Atomic int64_t preload_budget;
 
+enum map_kind {
+    MAP_NONE, /* the root holds something else, and the file is one hole */
+    MAP_EXTENTS,
+    MAP_INDIRECT, /* ext2's tables, which have no unwritten blocks */
+};
+
 struct block_map {
     struct volume *volume;
+    enum map_kind kind; /* changes only while the owner excludes all but map_preload() */
     extent_node *root;
     uint64_t *block_count;
     uint32_t ino;
@@ -42,13 +49,17 @@ struct fill {
     enum space_class reach;
 };
 
-void map_init_root(struct block_map *map);
+/* Makes it an empty map of that kind. */
+void map_reset(struct block_map *map, enum map_kind kind);
 const char *map_verify_root(const struct block_map *map);
 struct block_format map_block_format(const struct block_map *map);
 
 /* The run that starts at `lblk`, which must be below LBLK_END. */
 int map_lookup(struct block_map *map, uint32_t lblk, struct extent *run);
 uint64_t map_block_count(struct block_map *map);
+uint64_t map_max_bytes(const struct block_map *map);
+/* The most blocks of its own that the map is to expect to need for one more of data. */
+unsigned map_growth_blocks(const struct block_map *map, uint32_t lblk);
 
 /* Brings a first part of the range into the state asked for, and says which. */
 int map_fill(struct handle *handle, struct block_map *map, const struct fill *fill,
@@ -57,7 +68,9 @@ int map_fill(struct handle *handle, struct block_map *map, const struct fill *fi
 int map_free(struct handle *handle, struct block_map *map, uint32_t *lblk, uint32_t end,
              bool holds_metadata);
 
-/* Copies the whole map into memory, so that a lookup never waits; not if the budget is too small.
+/*
+ * Copies the whole map into memory, so that a lookup never waits; not if the budget is
+ * too small, nor for indirect blocks, which would take a read for every few MiB.
  */
 int map_preload(struct block_map *map, preload_budget *budget);
 void map_unload(struct block_map *map);

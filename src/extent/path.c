@@ -6,7 +6,9 @@
 struct block_format map_block_format(const struct block_map *map)
 {
     const struct geometry *geometry = &map->volume->geometry;
-    return (struct block_format){geometry->block_bytes, map->seed, geometry->has_checksums};
+    return (struct block_format){.block_bytes = geometry->block_bytes,
+                                 .seed = map->seed,
+                                 .has_checksums = geometry->has_checksums};
 }
 
 static const char *verify_targets(const struct volume *volume, const extent_node *node)
@@ -21,7 +23,7 @@ static const char *verify_targets(const struct volume *volume, const extent_node
     return NULL;
 }
 
-const char *map_verify_root(const struct block_map *map)
+const char *tree_verify_root(const struct block_map *map)
 {
     const char *problem = extent_node_verify(map->root, INODE_ROOT_BYTES);
     return problem ? problem : verify_targets(map->volume, map->root);

@@ -89,7 +89,7 @@ static int load(struct block_map *map, preload_budget *budget)
 int map_preload(struct block_map *map, preload_budget *budget)
 {
     lock_exclusive(&map->lock, RANK_BLOCK_MAP);
-    int err = map->preloaded ? 0 : load(map, budget);
+    int err = map->preloaded || map->kind != MAP_EXTENTS ? 0 : load(map, budget);
     unlock(&map->lock, RANK_BLOCK_MAP);
     return err;
 }

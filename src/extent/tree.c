@@ -29,25 +29,11 @@ static void seal(struct edit *edit, struct page *buffer)
 
 static int new_node(struct edit *edit, unsigned depth, struct page **buffer)
 {
-    struct block_map *map = edit->map;
-    struct volume *volume = map->volume;
-    struct block_request request = {
-        .group = group_of_inode(&volume->geometry, map->ino), .count = 1, .reach = edit->reach};
-    struct block_range given;
-    int err = blocks_allocate(edit->handle, volume, &request, &given);
-    if (err)
-        return err;
-    ++*map->block_count;
-    *buffer = buffer_create(volume->cache, given.first, buffer_kind(KIND_EXTENT_NODE, map->ino));
-    extent_node_init((extent_node *)(*buffer)->data, volume->geometry.block_bytes, depth);
-    return 0;
-}
-
-static int free_node(struct edit *edit, uint64_t pblk)
-{
-    journal_forget(edit->handle, pblk);
-    *edit->map->block_count -= *edit->map->block_count > 0;
-    return blocks_free(edit->handle, edit->map->volume, pblk, 1);
+    int err = map_block_allocate(edit->handle, edit->map, KIND_EXTENT_NODE, edit->reach, buffer);
+    if (!err)
+        extent_node_init((extent_node *)(*buffer)->data, edit->map->volume->geometry.block_bytes,
+                         depth);
+    return err;
 }
 
 static int deepen(struct edit *edit)
@@ -111,7 +97,7 @@ static int settle_upwards(struct edit *edit, struct tree_level *level)
         struct tree_level *parent = level - 1;
         if (level->node->eh_entries == 0) {
             extent_node_splice(parent->node, parent->index, 1, 0);
-            int free_err = free_node(edit, level->buffer->index);
+            int free_err = map_block_free(edit->handle, edit->map, level->buffer->index);
             err = err ? err : free_err;
             continue;
         }
@@ -122,7 +108,7 @@ static int settle_upwards(struct edit *edit, struct tree_level *level)
         extent_node_set_key(parent->node, parent->index, key);
     }
     if (level->node->eh_entries == 0)
-        map_init_root(edit->map);
+        extent_node_init(level->node, INODE_ROOT_BYTES, 0);
     seal(edit, NULL);
     return err;
 }
@@ -143,7 +129,7 @@ static int shorten(struct edit *edit)
             extent_node_init(root, INODE_ROOT_BYTES, child->eh_depth);
             extent_node_move_tail(child, 0, root);
             seal(edit, NULL);
-            err = free_node(edit, buffer->index);
+            err = map_block_free(edit->handle, edit->map, buffer->index);
         }
         page_put(edit->map->volume->cache, buffer);
         if (!fits)

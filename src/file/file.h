@@ -41,3 +41,9 @@ int file_allocate(struct flusher *flusher, struct inode *inode, int mode, uint64
 /* Zeroes [from, to), within one block, in the cache. Says if the disk may show other bytes. */
 int file_zero_within_block(struct flusher *flusher, struct inode *inode, uint64_t from, uint64_t to,
                            bool *disk_is_stale);
+
+/* inline.c. The first needs the lock only shared, and a range within the file. */
+int file_read_inline(struct inode *inode, uint64_t offset, size_t bytes, read_sink *sink,
+                     void *context);
+/* Does nothing to a file that has a map. */
+int file_end_inline(struct inode *inode, bool keeps_contents, enum space_class reach);

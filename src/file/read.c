@@ -5,6 +5,7 @@
  */
 #include "base/counters.h"
 #include "file/file.h"
+#include "inode/inline.h"
 
 #include <stdio.h>
 
@@ -167,6 +168,11 @@ int file_read(struct flusher *flusher, struct inode *inode, uint64_t offset, siz
 
     inode_lock_shared(inode);
     bytes = min_u64(bytes, inode->size - min_u64(inode->size, offset));
+    if (inode_is_inline(inode)) {
+        int err = file_read_inline(inode, offset, bytes, sink, context);
+        inode_unlock(inode);
+        return err;
+    }
     read.first = offset >> shift;
     read.count = bytes ? ((offset + bytes - 1) >> shift) + 1 - read.first : 0;
     int err = gather_pages(&read);
@@ -182,7 +188,9 @@ static int seek_locked(struct inode *inode, bool wants_data, uint64_t *offset)
     uint32_t shift = inode->volume->geometry.block_shift;
     if (*offset >= inode->size)
         return -ENXIO;
-    while (*offset < inode->size) {
+    if (inode_is_inline(inode) && wants_data)
+        return 0;
+    while (*offset < inode->size && !inode_is_inline(inode)) {
         struct extent run;
         int err = map_lookup(&inode->map, *offset >> shift, &run);
         if (err || (run.state == EXTENT_WRITTEN) == wants_data)

@@ -72,12 +72,15 @@ static int shrink(struct flusher *flusher, struct inode *inode, uint64_t size)
 
 int file_truncate(struct flusher *flusher, struct inode *inode, uint64_t size)
 {
+    int err = file_end_inline(inode, size > 0, size <= inode->size ? SPACE_POOL : SPACE_ROOT);
+    if (err)
+        return err;
     if (size <= inode->size)
         return shrink(flusher, inode, size);
-    if (size > inode->volume->geometry.max_file_bytes)
+    if (size > map_max_bytes(&inode->map))
         return -EFBIG;
     struct handle handle;
-    int err = zero_tail(flusher, inode);
+    err = zero_tail(flusher, inode);
     if (!err)
         err = journal_start(inode->volume->journal, INODE_STORE_CREDITS, &handle);
     if (err)
@@ -176,12 +179,16 @@ int file_allocate(struct flusher *flusher, struct inode *inode, int mode, uint64
     const struct geometry *geometry = &inode->volume->geometry;
     struct allocation allocation = {
         flusher, inode, offset, offset + bytes, !(mode & FALLOC_FL_KEEP_SIZE), reach};
+    int err = file_end_inline(inode, true, reach);
+    if (err)
+        return err;
     if (mode == (FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE)) {
         /* As in ext4, blocks preallocated past the end stay. */
         allocation.to = min_u64(allocation.to, round_up(inode->size, geometry->block_bytes));
         if (offset >= inode->size)
             return 0;
-    } else if (mode & ~(FALLOC_FL_KEEP_SIZE | FALLOC_FL_ZERO_RANGE)) {
+    } else if ((mode & ~(FALLOC_FL_KEEP_SIZE | FALLOC_FL_ZERO_RANGE)) ||
+               inode->map.kind != MAP_EXTENTS) {
         return -EOPNOTSUPP;
     } else if (allocation.to > geometry->max_file_bytes) {
         return -EFBIG;
@@ -190,8 +197,8 @@ int file_allocate(struct flusher *flusher, struct inode *inode, int mode, uint64
      * Dirty pages in the range go first: they may carry the file's size to the disk, and their
      * reservations hold only while their blocks' states stay the same.
      */
-    int err = writeback_range_locked(flusher, inode, offset >> geometry->block_shift,
-                                     div_round_up(allocation.to, geometry->block_bytes));
+    err = writeback_range_locked(flusher, inode, offset >> geometry->block_shift,
+                                 div_round_up(allocation.to, geometry->block_bytes));
     if (err)
         return err;
     return mode & FALLOC_FL_PUNCH_HOLE ? punch(&allocation)

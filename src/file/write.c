@@ -1,9 +1,9 @@
 /*
  * The write path: into the cache, with space reserved, and no further.
  *
- * A page without a block reserves two: its own, and one for the extent tree, which at worst splits
- * a leaf for it. That is far more than writeback ever needs, so a writer who finds no space makes
- * writeback return the surplus and tries again.
+ * A page without a block reserves its own, and what the map at worst needs to hold it: a split
+ * leaf, or up to three indirect tables. That is far more than writeback ever needs, so a writer who
+ * finds no space makes writeback return the surplus and tries again.
  */
 #include "file/file.h"
 
@@ -60,9 +60,10 @@ static int make_dirty(struct inode *inode, uint32_t lblk, enum extent_state stat
     struct cache *cache = inode->volume->cache;
     struct page *page = target->page;
     page->reserves_data = state == EXTENT_HOLE;
-    page->reserves_tree = state != EXTENT_WRITTEN;
+    page->reserves_tree = state != EXTENT_WRITTEN ? map_growth_blocks(&inode->map, lblk) : 0;
     if (page->reserves_tree) {
-        int err = space_reserve(inode->volume, (struct reservation){page->reserves_data, 1}, reach);
+        int err = space_reserve(
+            inode->volume, (struct reservation){page->reserves_data, page->reserves_tree}, reach);
         if (err)
             return err;
         inode->delayed_blocks += page->reserves_data;
@@ -96,12 +97,14 @@ int file_zero_within_block(struct flusher *flusher, struct inode *inode, uint64_
     return err;
 }
 
-static int write_one_block(struct inode *inode, struct file_write *write, struct extent *run)
+static int write_one_block(struct inode *inode, struct file_write *write, uint64_t limit,
+                           struct extent *run)
 {
     const struct geometry *geometry = &inode->volume->geometry;
     uint32_t lblk = write->offset >> geometry->block_shift;
     uint32_t skip = write->offset % geometry->block_bytes;
-    size_t length = min_u64(write->bytes, geometry->block_bytes - skip);
+    size_t length =
+        min_u64(min_u64(write->bytes, limit - write->offset), geometry->block_bytes - skip);
     struct target target;
     int err = prepare(inode, lblk, length < geometry->block_bytes, run, &target);
     if (!err)
@@ -120,17 +123,17 @@ static int write_one_block(struct inode *inode, struct file_write *write, struct
 int file_write(struct flusher *flusher, struct inode *inode, struct file_write *write)
 {
     const struct geometry *geometry = &inode->volume->geometry;
-    int err = 0;
+    int err = file_end_inline(inode, true, write->reach);
     /* As zero_tail() in resize.c. Writeback orders this page with the size that exposes it. */
-    if (write->offset > inode->size) {
+    if (!err && write->offset > inode->size) {
         bool disk_is_stale;
         err = file_zero_within_block(flusher, inode, inode->size,
                                      round_up(inode->size, geometry->block_bytes), &disk_is_stale);
     }
     struct extent run = {0};
+    uint64_t limit = map_max_bytes(&inode->map);
     while (!err && write->bytes > 0)
-        err =
-            write->offset < geometry->max_file_bytes ? write_one_block(inode, write, &run) : -EFBIG;
+        err = write->offset < limit ? write_one_block(inode, write, limit, &run) : -EFBIG;
     flusher_queue(flusher, inode);
     return err;
 }

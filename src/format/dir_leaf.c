@@ -38,6 +38,18 @@ static dir_entry *entry_at(const void *base, uint32_t offset)
     return (dir_entry *)((uint8_t *)base + offset);
 }
 
+/* A whole block of 64 KiB does not fit in the field, and has two stand-ins. */
+static uint32_t record_bytes(const dir_entry *entry)
+{
+    return entry->rec_len == 0 || entry->rec_len == UINT16_MAX ? EXT2_MAX_BLOCK_SIZE
+                                                               : entry->rec_len;
+}
+
+static void set_record_bytes(dir_entry *entry, uint32_t bytes)
+{
+    entry->rec_len = min_u64(bytes, UINT16_MAX);
+}
+
 uint32_t dir_leaf_capacity(const struct block_format *format)
 {
     return format->block_bytes - (format->has_checksums ? sizeof(struct ext2_dir_entry_tail) : 0);
@@ -46,7 +58,7 @@ uint32_t dir_leaf_capacity(const struct block_format *format)
 void dir_leaf_init(const struct block_format *format, uint8_t *block)
 {
     memset(block, 0, format->block_bytes);
-    entry_at(block, 0)->rec_len = dir_leaf_capacity(format);
+    set_record_bytes(entry_at(block, 0), dir_leaf_capacity(format));
 }
 
 /* The checksum hides in an entry that looks unused. */
@@ -59,6 +71,14 @@ static struct ext2_dir_entry_tail make_tail(const struct block_format *format, c
     };
 }
 
+static bool name_is_sound(const struct block_format *format, const dir_entry *entry)
+{
+    if (entry->name_len == 0 || dir_entry_bytes(entry->name_len) > record_bytes(entry))
+        return false;
+    return format->has_encrypted_names ||
+           !(memchr(entry->name, '/', entry->name_len) || memchr(entry->name, 0, entry->name_len));
+}
+
 const char *dir_leaf_verify(const struct block_format *format, const uint8_t *block)
 {
     uint32_t capacity = dir_leaf_capacity(format);
@@ -69,14 +89,12 @@ const char *dir_leaf_verify(const struct block_format *format, const uint8_t *bl
     }
     for (uint32_t offset = 0; offset < capacity;) {
         const dir_entry *entry = entry_at(block, offset);
-        if (capacity - offset < dir_entry_bytes(1) || entry->rec_len < dir_entry_bytes(1) ||
-            entry->rec_len % 4 != 0 || entry->rec_len > capacity - offset)
+        if (capacity - offset < dir_entry_bytes(1) || record_bytes(entry) < dir_entry_bytes(1) ||
+            record_bytes(entry) % 4 != 0 || record_bytes(entry) > capacity - offset)
             return "bad directory entry length";
-        if (entry->inode != 0 &&
-            (entry->name_len == 0 || dir_entry_bytes(entry->name_len) > entry->rec_len ||
-             memchr(entry->name, '/', entry->name_len) || memchr(entry->name, 0, entry->name_len)))
+        if (entry->inode != 0 && !name_is_sound(format, entry))
             return "bad name in a directory entry";
-        offset += entry->rec_len;
+        offset += record_bytes(entry);
     }
     return NULL;
 }
@@ -92,9 +110,9 @@ void dir_leaf_seal(const struct block_format *format, uint8_t *block)
 dir_entry *dir_leaf_next(const struct block_format *format, uint8_t *block, dir_entry *entry)
 {
     dir_entry *end = entry_at(block, dir_leaf_capacity(format));
-    entry = entry ? entry_at(entry, entry->rec_len) : entry_at(block, 0);
+    entry = entry ? entry_at(entry, record_bytes(entry)) : entry_at(block, 0);
     while (entry < end && entry->inode == 0)
-        entry = entry_at(entry, entry->rec_len);
+        entry = entry_at(entry, record_bytes(entry));
     return entry < end ? entry : NULL;
 }
 
@@ -107,12 +125,19 @@ dir_entry *dir_leaf_find(const struct block_format *format, uint8_t *block, stru
     return entry;
 }
 
-static void fill_entry(dir_entry *entry, uint32_t record_bytes, struct name name, uint32_t ino,
+const uint32_t *dir_entry_stored_hash(const dir_entry *entry)
+{
+    uint32_t used = dir_entry_bytes(entry->name_len);
+    bool has_room = used + 2 * sizeof(uint32_t) <= record_bytes(entry);
+    return has_room ? (const uint32_t *)entry_at(entry, used) : NULL;
+}
+
+static void fill_entry(dir_entry *entry, uint32_t bytes, struct name name, uint32_t ino,
                        uint8_t type)
 {
     memset(entry, 0, dir_entry_bytes(name.length));
     entry->inode = ino;
-    entry->rec_len = record_bytes;
+    set_record_bytes(entry, bytes);
     entry->name_len = name.length;
     entry->file_type = type;
     memcpy(entry->name, name.text, name.length);
@@ -125,25 +150,25 @@ bool dir_leaf_insert(const struct block_format *format, uint8_t *block, struct n
     for (uint32_t offset = 0; offset < dir_leaf_capacity(format);) {
         dir_entry *entry = entry_at(block, offset);
         uint32_t used = entry->inode ? dir_entry_bytes(entry->name_len) : 0;
-        uint32_t gap = entry->rec_len - used;
+        uint32_t gap = record_bytes(entry) - used;
         if (gap >= needed) {
-            entry->rec_len = used;
+            set_record_bytes(entry, used);
             fill_entry(entry_at(entry, used), gap, name, ino, type);
             return true;
         }
-        offset += entry->rec_len;
+        offset += record_bytes(entry);
     }
     return false;
 }
 
 void dir_leaf_remove(uint8_t *block, dir_entry *entry)
 {
-    uint32_t record_bytes = entry->rec_len;
+    uint32_t bytes = record_bytes(entry);
     memset(entry, 0, dir_entry_bytes(entry->name_len));
     dir_entry *heir = entry_at(block, 0);
-    while (heir != entry && entry_at(heir, heir->rec_len) != entry)
-        heir = entry_at(heir, heir->rec_len);
-    heir->rec_len += record_bytes;
+    while (heir != entry && entry_at(heir, record_bytes(heir)) != entry)
+        heir = entry_at(heir, record_bytes(heir));
+    set_record_bytes(heir, heir == entry ? bytes : record_bytes(heir) + bytes);
 }
 
 void dir_leaf_pack(const struct block_format *format, uint8_t *block, dir_entry *const *entries,

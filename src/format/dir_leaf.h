@@ -42,6 +42,8 @@ void dir_leaf_seal(const struct block_format *format, uint8_t *block);
 /* The entry in use after `entry`, or the first if that is NULL. NULL at the end. */
 dir_entry *dir_leaf_next(const struct block_format *format, uint8_t *block, dir_entry *entry);
 dir_entry *dir_leaf_find(const struct block_format *format, uint8_t *block, struct name name);
+/* Encrypted names that ignore case have both halves of their hash behind them. May be NULL. */
+const uint32_t *dir_entry_stored_hash(const dir_entry *entry);
 /* False if no gap is wide enough. */
 bool dir_leaf_insert(const struct block_format *format, uint8_t *block, struct name name,
                      uint32_t ino, uint8_t type);

@@ -31,4 +31,5 @@ struct block_format {
     uint32_t block_bytes;
     uint32_t seed;
     bool has_checksums;
+    bool has_encrypted_names; /* which may hold any byte */
 };

@@ -12,12 +12,25 @@ enum {
     NODE_TABLE_AT = 8,
 };
 
-struct name_hash hash_name(const struct geometry *geometry, uint8_t version, struct name name)
+static const struct ext2fs_nls_table *unicode(void)
+{
+    return ext2fs_load_nls_table(EXT4_ENC_UTF8_12_1);
+}
+
+bool name_equals_but_for_case(struct name a, struct name b)
+{
+    return name_equals(a, b) || ext2fs_casefold_cmp(unicode(), (const uint8_t *)a.text, a.length,
+                                                    (const uint8_t *)b.text, b.length) == 0;
+}
+
+struct name_hash hash_name(const struct geometry *geometry, uint8_t version, bool folds_case,
+                           struct name name)
 {
     if (geometry->hash_is_unsigned)
         version += EXT2_HASH_LEGACY_UNSIGNED;
     struct name_hash hash = {0};
-    ext2fs_dirhash2(version, name.text, (int)name.length, NULL, 0, geometry->hash_seed, &hash.major,
+    ext2fs_dirhash2(version, name.text, (int)name.length, folds_case ? unicode() : NULL,
+                    folds_case ? EXT4_CASEFOLD_FL : 0, geometry->hash_seed, &hash.major,
                     &hash.minor);
     /* The kernel keeps the highest hash to mean the end of a directory. */
     hash.major = min_u64(hash.major & ~(uint32_t)HASH_CONTINUES, UINT32_MAX - 3);
@@ -51,12 +64,12 @@ dir_entry *htree_root_parent(uint8_t *block)
 }
 
 void htree_root_init(const struct block_format *format, uint8_t *block, uint32_t ino,
-                     uint32_t parent_ino, uint8_t hash_version)
+                     uint32_t parent_ino, uint8_t dir_type, uint8_t hash_version)
 {
     struct block_format whole_block = {.block_bytes = format->block_bytes};
     dir_leaf_init(&whole_block, block);
-    dir_leaf_insert(&whole_block, block, name_of("."), ino, EXT2_FT_DIR);
-    dir_leaf_insert(&whole_block, block, name_of(".."), parent_ino, EXT2_FT_DIR);
+    dir_leaf_insert(&whole_block, block, name_of("."), ino, dir_type);
+    dir_leaf_insert(&whole_block, block, name_of(".."), parent_ino, dir_type);
     *htree_root_info(block) = (struct ext2_dx_root_info){
         .hash_version = hash_version,
         .info_length = sizeof(struct ext2_dx_root_info),
@@ -87,12 +100,13 @@ static uint32_t checksum(const struct block_format *format, uint8_t *block, htre
                                 offsetof(struct ext2_dx_tail, dt_checksum), sizeof(uint32_t));
 }
 
-static const char *verify_root(uint8_t *block)
+static const char *verify_root(const struct block_format *format, uint8_t *block)
 {
     const struct ext2_dx_root_info *info = htree_root_info(block);
     if (((dir_entry *)block)->rec_len != PARENT_AT || htree_root_parent(block)->name_len != 2)
         return "bad dot entries in an htree root";
-    if (info->hash_version > EXT2_HASH_TEA || info->info_length != sizeof(*info) ||
+    bool is_keyed = format->has_encrypted_names && info->hash_version == EXT2_HASH_SIPHASH;
+    if ((info->hash_version > EXT2_HASH_TEA && !is_keyed) || info->info_length != sizeof(*info) ||
         (info->unused_flags & EXT2_HASH_FLAG_INCOMPAT))
         return "unknown kind of htree";
     return info->indirect_levels < HTREE_MAX_LEVELS ? NULL : "htree too deep";
@@ -110,7 +124,7 @@ const char *htree_verify(const struct block_format *format, uint8_t *block, bool
     for (unsigned i = 2; i < size->count; i++)
         if (table[i].hash < table[i - 1].hash)
             return "htree entries out of order";
-    return is_root ? verify_root(block) : NULL;
+    return is_root ? verify_root(format, block) : NULL;
 }
 
 void htree_seal(const struct block_format *format, uint8_t *block, bool is_root)

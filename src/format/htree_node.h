@@ -5,7 +5,7 @@
 #include "format/superblock.h"
 
 enum {
-    HTREE_MAX_LEVELS = 2,
+    HTREE_MAX_LEVELS = 3, /* one fewer without large_dir */
     /* Set in an index key when the leaf before it ends with names of the same hash. */
     HASH_CONTINUES = 1,
 };
@@ -15,7 +15,9 @@ struct name_hash {
     uint32_t minor;
 };
 
-struct name_hash hash_name(const struct geometry *geometry, uint8_t version, struct name name);
+struct name_hash hash_name(const struct geometry *geometry, uint8_t version, bool folds_case,
+                           struct name name);
+bool name_equals_but_for_case(struct name a, struct name b);
 
 /* The table in an index block. Entry 0 has no hash: its place holds the limit and the count. */
 typedef struct ext2_dx_entry htree_table;
@@ -36,7 +38,7 @@ static inline uint32_t htree_child(const htree_table *table, unsigned index)
 
 /* A root with one leaf, at block 1. */
 void htree_root_init(const struct block_format *format, uint8_t *block, uint32_t ino,
-                     uint32_t parent_ino, uint8_t hash_version);
+                     uint32_t parent_ino, uint8_t dir_type, uint8_t hash_version);
 /* A node with `count` entries copied from `entries`. */
 void htree_node_init(const struct block_format *format, uint8_t *block, const htree_table *entries,
                      unsigned count);

@@ -143,7 +143,10 @@ const char *inode_record_decode(const struct geometry *geometry, const uint8_t *
         .gid = raw.i_gid | (uint32_t)raw.osd2.linux2.l_i_gid_high << 16,
         .flags = raw.i_flags & ~EXT4_HUGE_FILE_FL,
         .generation = raw.i_generation,
-        .disk_size = join_halves(raw.i_size, S_ISREG(raw.i_mode) ? raw.i_size_high : 0),
+        .disk_size = join_halves(
+            raw.i_size, S_ISREG(raw.i_mode) || (S_ISDIR(raw.i_mode) && geometry->has_large_dir)
+                            ? raw.i_size_high
+                            : 0),
         .blocks = counts_blocks ? units : units >> (geometry->block_shift - SECTOR_SHIFT),
         .xattr_pblk = join_halves(raw.i_file_acl,
                                   geometry->has_64bit ? raw.osd2.linux2.l_i_file_acl_high : 0),
@@ -158,7 +161,7 @@ const char *inode_record_decode(const struct geometry *geometry, const uint8_t *
         return "unknown file type";
     if (record->disk_size > (uint64_t)UINT32_MAX << geometry->block_shift)
         return "impossible size";
-    if (record->flags & (EXT4_INLINE_DATA_FL | EXT4_ENCRYPT_FL | EXT4_EA_INODE_FL))
+    if (record->flags & geometry->foreign_inode_flags)
         return "a flag for a feature that the volume lacks";
     return NULL;
 }

@@ -72,8 +72,8 @@ static size_t entry_bytes(size_t name_length)
     return round_up(sizeof(area_entry) + name_length, 4);
 }
 
-const char *xattr_area_parse(const uint8_t *area, size_t bytes, enum xattr_place place,
-                             struct xattr_list *list)
+const char *xattr_area_parse(const struct geometry *geometry, const uint8_t *area, size_t bytes,
+                             enum xattr_place place, struct xattr_list *list)
 {
     size_t at = header_bytes(place);
     if (bytes < at + END_MARK_BYTES || *(const uint32_t *)area != EXT2_EXT_ATTR_MAGIC)
@@ -86,9 +86,10 @@ const char *xattr_area_parse(const uint8_t *area, size_t bytes, enum xattr_place
         at += entry_bytes(entry->e_name_len);
         if (at + END_MARK_BYTES > bytes)
             return "xattr entries run past their end";
-        size_t value_at = entry->e_value_size ? value_base(place) + entry->e_value_offs : bytes;
-        size_t padded = round_up(entry->e_value_size, 4);
-        if (entry->e_value_inum != 0 || value_at > bytes || padded > bytes - value_at)
+        size_t padded = entry->e_value_inum ? 0 : round_up(entry->e_value_size, 4);
+        size_t value_at = padded ? value_base(place) + entry->e_value_offs : bytes;
+        if ((entry->e_value_inum != 0 && !geometry->has_xattr_inodes) || value_at > bytes ||
+            padded > bytes - value_at)
             return "bad xattr value";
         if (memchr(entry + 1, 0, entry->e_name_len))
             return "bad xattr name";
@@ -101,6 +102,7 @@ const char *xattr_area_parse(const uint8_t *area, size_t bytes, enum xattr_place
                                area + value_at,
                                entry->e_value_size,
                                place,
+                               entry->e_value_inum,
                            });
     }
     bool overlaps = values_from < at + END_MARK_BYTES || value_total > bytes - values_from;
@@ -194,7 +196,7 @@ const char *xattr_block_verify(const struct geometry *geometry, uint64_t pblk, c
         return BAD_CHECKSUM;
     if (header->h_blocks != 1 || header->h_refcount == 0)
         return "bad xattr block header";
-    return xattr_area_parse(block, geometry->block_bytes, XATTR_IN_BLOCK, NULL);
+    return xattr_area_parse(geometry, block, geometry->block_bytes, XATTR_IN_BLOCK, NULL);
 }
 
 void xattr_block_seal(const struct geometry *geometry, uint64_t pblk, uint8_t *block)

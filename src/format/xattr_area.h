@@ -10,6 +10,7 @@ enum xattr_space {
     XATTR_SPACE_ACL_DEFAULT = 3,
     XATTR_SPACE_TRUSTED = 4,
     XATTR_SPACE_SECURITY = 6,
+    XATTR_SPACE_SYSTEM = 7,
 };
 
 enum xattr_place {
@@ -28,6 +29,7 @@ struct xattr {
     const uint8_t *value;
     uint32_t value_bytes;
     enum xattr_place place;
+    uint32_t value_ino; /* under ea_inode: where the value is, unless this is 0 */
 };
 
 struct xattr_list {
@@ -44,8 +46,8 @@ void xattr_list_add(struct xattr_list *list, const struct xattr *xattr);
 struct xattr *xattr_list_find(const struct xattr_list *list, struct xattr_key key);
 
 /* Verifies the area, and adds its attributes to `list` unless that is NULL. */
-const char *xattr_area_parse(const uint8_t *area, size_t bytes, enum xattr_place place,
-                             struct xattr_list *list);
+const char *xattr_area_parse(const struct geometry *geometry, const uint8_t *area, size_t bytes,
+                             enum xattr_place place, struct xattr_list *list);
 /* Whether those of the list that belong in `place` fit there. */
 bool xattr_area_fits(const struct xattr_list *list, enum xattr_place place, size_t bytes);
 /* Sorts the list, which must not point into `area`. A block gets one reference, and no seal. */

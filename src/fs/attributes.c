@@ -24,6 +24,9 @@ void fs_getattr(struct inode *inode, struct stat *attributes)
     /* Delayed first: a block on its way from one count to the other must not be missed. */
     uint64_t blocks = inode->delayed_blocks;
     attributes->st_blocks = (blocks + map_block_count(&inode->map)) * (block_bytes / S_BLKSIZE);
+    /* Programs take a file without blocks for one hole. */
+    if (has_flags(inode, EXT4_INLINE_DATA_FL))
+        attributes->st_blocks += div_round_up(inode->size, S_BLKSIZE);
     inode_unlock(inode);
 }
 

@@ -77,6 +77,8 @@ static int create_locked(struct fs *fs, const struct caller *caller, struct inod
     int err = check_can_add(dir, S_ISDIR(node->mode));
     if (!err && node->name)
         err = check_name_is_free(dir, node->name);
+    if (!err && node->name)
+        err = dir_prepare_change(dir, caller_reach(fs, caller));
     struct handle handle;
     if (!err)
         err = journal_start(fs->journal, NODE_CREDITS + DIR_ADD_CREDITS + INODE_STORE_CREDITS,

@@ -7,6 +7,8 @@ static int check_open(const struct fs *fs, const struct inode *inode, int flags,
 {
     if (!S_ISREG(inode->type))
         return S_ISDIR(inode->type) ? -EISDIR : -EINVAL;
+    if (has_flags(inode, EXT4_ENCRYPT_FL))
+        return -ENOKEY;
     if (!can_write)
         return 0;
     if (fs_is_read_only(fs))

@@ -8,7 +8,7 @@
     (PROTECTING_FLAGS | EXT2_SYNC_FL | EXT2_NOATIME_FL | EXT2_DIRSYNC_FL | EXT2_TOPDIR_FL |        \
      EXT2_NODUMP_FL | EXT2_SECRM_FL | EXT2_UNRM_FL | EXT2_COMPR_FL | EXT2_NOTAIL_FL)
 /* As in ext4, a request to change these is ignored, since chattr = drops them. */
-#define IGNORED_FLAGS (EXT2_INDEX_FL | EXT4_EXTENTS_FL)
+#define IGNORED_FLAGS (EXT2_INDEX_FL | EXT4_EXTENTS_FL | EXT4_INLINE_DATA_FL)
 
 bool has_flags(const struct inode *inode, uint32_t flags)
 {

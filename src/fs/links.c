@@ -73,6 +73,8 @@ static int link_locked(struct fs *fs, const struct caller *caller, struct inode 
         err = -EPERM;
     if (!err && inode->record.links >= EXT2_LINK_MAX)
         err = -EMLINK;
+    if (!err)
+        err = dir_prepare_change(dir, caller_reach(fs, caller));
     if (err)
         return err;
     /* A temporary file is named once it is complete, so its data must not come later. */
@@ -142,10 +144,12 @@ static int remove_name(struct fs *fs, struct inode *dir, const char *name, bool 
     int err = check_directory_change(fs, dir, name);
     if (err)
         return err;
-    struct dir_spot spot;
+    struct dir_spot spot = {0};
     struct inode *victim = NULL;
     inode_lock(dir);
-    err = dir_find(dir, name_of(name), &spot);
+    err = dir_prepare_change(dir, SPACE_POOL);
+    if (!err)
+        err = dir_find(dir, name_of(name), &spot);
     if (!err)
         err = child_get(dir, spot.entry->inode, &victim);
     if (!err) {

@@ -79,10 +79,18 @@ static void lock_pair(struct inode *first, struct inode *second, bool swap)
 
 static int find_inode(struct side *side, bool may_be_absent)
 {
-    int err = dir_find(side->dir, side->name, &side->spot);
+    int err = dir_prepare_change(side->dir, SPACE_POOL);
+    if (!err)
+        err = dir_find(side->dir, side->name, &side->spot);
     if (err)
         return err == -ENOENT && may_be_absent ? 0 : err;
     return child_get(side->dir, side->spot.entry->inode, &side->inode);
+}
+
+static int find_parent_link(struct side *side)
+{
+    int err = dir_prepare_change(side->inode, SPACE_POOL);
+    return err ? err : dir_find(side->inode, name_of(".."), &side->parent_link);
 }
 
 /* What can be said before the inodes are locked, and must be, since it could break lock order. */
@@ -118,9 +126,9 @@ static int check_move(struct move *move)
     if (!err && to->inode && !exchanges)
         err = check_victim_kind(to->inode, holds_directory(from));
     if (!err && crosses && holds_directory(from))
-        err = dir_find(from->inode, name_of(".."), &from->parent_link);
+        err = find_parent_link(from);
     if (!err && crosses && exchanges && holds_directory(to))
-        err = dir_find(to->inode, name_of(".."), &to->parent_link);
+        err = find_parent_link(to);
     return err;
 }
 

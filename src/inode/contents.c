@@ -1,5 +1,8 @@
 #include "inode/contents.h"
 
+#include "format/locked_name.h"
+#include "inode/inline.h"
+
 enum {
     MAX_GROWING_ROOM = 256
 };
@@ -32,7 +35,7 @@ int contents_add(struct handle *handle, struct inode *inode, uint32_t lblk, enum
 int symlink_write(struct handle *handle, struct inode *inode, const char *target,
                   enum space_class reach)
 {
-    if (!inode->has_map) {
+    if (inode->map.kind == MAP_NONE) {
         memcpy(inode->record.root, target, inode->size);
         return 0;
     }
@@ -46,19 +49,34 @@ int symlink_write(struct handle *handle, struct inode *inode, const char *target
     return 0;
 }
 
+/* It comes after its own length. */
+static struct name encrypted_target(struct name stored)
+{
+    size_t room = stored.length - min_u64(stored.length, sizeof(uint16_t));
+    return (struct name){stored.text + sizeof(uint16_t),
+                         min_u64(*(const uint16_t *)stored.text, room)};
+}
+
 int symlink_read(struct inode *inode, char **target)
 {
     if (inode->size == 0 || inode->size >= inode->volume->geometry.block_bytes)
         return inode_damaged(inode, "bad symlink length");
     struct page *buffer = NULL;
-    if (inode->has_map) {
+    if (inode_is_inline(inode)) {
+        int err = inline_read(inode, &buffer);
+        if (err)
+            return err;
+    } else if (inode->map.kind != MAP_NONE) {
         struct buffer_type type = {.kind = buffer_kind(KIND_SYMLINK, inode->ino)};
         int err = contents_read(inode, 0, &type, &buffer);
         if (err)
             return err;
     }
-    *target = memcpy(must_zalloc(inode->size + 1), buffer ? buffer->data : inode->record.root,
-                     inode->size);
+    struct name stored = {(char *)(buffer ? buffer->data : inode->record.root), inode->size};
+    char text[EXT2_NAME_LEN];
+    if (inode->record.flags & EXT4_ENCRYPT_FL)
+        stored = locked_name_encode(encrypted_target(stored), (struct name_hash){0}, text);
+    *target = memcpy(must_zalloc(stored.length + 1), stored.text, stored.length);
     page_put(inode->volume->cache, buffer);
     return 0;
 }

@@ -35,7 +35,7 @@ int inode_delete(struct inode *inode)
     int err = journal_start(inode->volume->journal, MAP_STEP_CREDITS * 2, &handle);
     if (err)
         return err;
-    if (inode->has_map)
+    if (inode->map.kind != MAP_NONE)
         err = inode_free_blocks(&handle, inode, 0, LBLK_END);
     if (!err)
         err = inode_renew(&handle, inode, FINAL_CREDITS);

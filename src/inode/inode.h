@@ -31,7 +31,6 @@ struct inode {
     uint32_t ino;
     uint16_t type;         /* S_IFMT bits; never changes, so needs no lock */
     uint8_t state;         /* under the table's mutex */
-    bool has_map;          /* the record's root is an extent tree */
     bool is_orphan;        /* under the volume's super_lock */
     bool has_stale_times;  /* newer here than in the record's buffer */
     bool lacks_capability; /* known to have no security.capability */
@@ -99,6 +98,7 @@ enum inode_access {
     INODE_BY_NAME,   /* a directory names it */
     INODE_ORPHANED,  /* it may have no links */
     INODE_OF_VOLUME, /* it may have a reserved number */
+    INODE_OF_XATTR,  /* it holds the value of one */
 };
 
 int inode_get(struct inode_table *table, uint32_t ino, enum inode_access access,
@@ -116,6 +116,8 @@ int inode_store(struct handle *handle, struct inode *inode);
 int inode_store_and_stop(struct handle *handle, struct inode *inode, int result);
 /* journal_renew() for a long operation on this inode. */
 int inode_renew(struct handle *handle, struct inode *inode, unsigned credits);
+/* Gives it an empty map, of the kind that the volume prefers. */
+void inode_start_map(struct inode *inode);
 int inode_damaged(struct inode *inode, const char *problem);
 struct timespec inode_now(const struct inode *inode);
 void inode_touch_contents(struct inode *inode);

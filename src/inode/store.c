@@ -1,5 +1,4 @@
 /* Moving an inode between memory and its slot in the inode table. */
-#include "base/log.h"
 #include "inode/inode.h"
 
 int inode_damaged(struct inode *inode, const char *problem)
@@ -65,23 +64,34 @@ void inode_slot_close(struct handle *handle, struct inode *inode, struct inode_s
     page_put(inode->volume->cache, slot->buffer);
 }
 
+void inode_start_map(struct inode *inode)
+{
+    bool has_extents = inode->volume->geometry.has_extents;
+    inode->record.flags &= ~(EXT4_EXTENTS_FL | EXT4_INLINE_DATA_FL);
+    inode->record.flags |= has_extents ? EXT4_EXTENTS_FL : 0;
+    map_reset(&inode->map, has_extents ? MAP_EXTENTS : MAP_INDIRECT);
+}
+
+static bool is_short_link(const struct inode *inode)
+{
+    const struct geometry *geometry = &inode->volume->geometry;
+    uint64_t xattr_blocks = inode->record.xattr_pblk ? 1U << geometry->cluster_shift : 0;
+    /* Values in inodes of their own count among its blocks too. */
+    return S_ISLNK(inode->type) && inode->size < INODE_ROOT_BYTES &&
+           (inode->record.blocks <= xattr_blocks || geometry->has_xattr_inodes);
+}
+
 static void derive_from_record(struct inode *inode)
 {
     const struct inode_record *record = &inode->record;
     inode->type = record->mode & S_IFMT;
     inode->size = record->disk_size;
     inode->map.seed = inode_checksum_seed(&inode->volume->geometry, inode->ino, record->generation);
-    bool is_short_link = S_ISLNK(inode->type) && inode->size < INODE_ROOT_BYTES &&
-                         record->blocks <= (record->xattr_pblk != 0);
-    inode->has_map =
-        S_ISREG(inode->type) || S_ISDIR(inode->type) || (S_ISLNK(inode->type) && !is_short_link);
-
-    /* An empty map is the same in either format. */
-    if (inode->has_map && !(record->flags & EXT4_EXTENTS_FL) &&
-        all_zero(record->root, INODE_ROOT_BYTES)) {
-        inode->record.flags |= EXT4_EXTENTS_FL;
-        map_init_root(&inode->map);
-    }
+    bool has_contents = S_ISREG(inode->type) || S_ISDIR(inode->type) || S_ISLNK(inode->type);
+    if (!has_contents || is_short_link(inode) || (record->flags & EXT4_INLINE_DATA_FL))
+        inode->map.kind = MAP_NONE;
+    else
+        inode->map.kind = record->flags & EXT4_EXTENTS_FL ? MAP_EXTENTS : MAP_INDIRECT;
 }
 
 static const char *verify_loaded(const struct inode *inode, enum inode_access access)
@@ -91,9 +101,13 @@ static const char *verify_loaded(const struct inode *inode, enum inode_access ac
         return "it is in use, but has no links";
     if (record->xattr_pblk && !blocks_are_ordinary(inode->volume, record->xattr_pblk, 1))
         return "bad xattr block number";
-    if (S_ISDIR(inode->type) && inode->size % inode->volume->geometry.block_bytes != 0)
+    if (!(record->flags & EXT4_EA_INODE_FL) != (access != INODE_OF_XATTR) &&
+        access != INODE_ORPHANED)
+        return "it is used both as a file and as an xattr's value";
+    if (S_ISDIR(inode->type) && inode->map.kind != MAP_NONE &&
+        inode->size % inode->volume->geometry.block_bytes != 0)
         return "bad directory size";
-    return inode->has_map ? map_verify_root(&inode->map) : NULL;
+    return map_verify_root(&inode->map);
 }
 
 int inode_load(struct inode *inode, enum inode_access access)
@@ -111,15 +125,6 @@ int inode_load(struct inode *inode, enum inode_access access)
         return inode_damaged(inode, problem);
 
     derive_from_record(inode);
-    if (inode->has_map && !(inode->record.flags & EXT4_EXTENTS_FL)) {
-        if (log_allowed())
-            log_line("%s: inode %" PRIu32 " has indirect blocks, which aiosfs cannot use; %s",
-                     inode->volume->device->path, inode->ino,
-                     inode->ino == EXT2_JOURNAL_INO
-                         ? "renew the journal with tune2fs -O ^has_journal, then tune2fs -j"
-                         : "convert it with e2fsck -f -E bmap2extent");
-        return -EOPNOTSUPP;
-    }
     problem = verify_loaded(inode, access);
     return problem ? inode_damaged(inode, problem) : 0;
 }
@@ -134,6 +139,8 @@ int inode_format(struct handle *handle, struct inode *inode, bool is_block_unuse
     inode->record.birth = inode_slot_birth(&inode->volume->geometry, slot.bytes);
     inode_slot_close(handle, inode, &slot);
     derive_from_record(inode);
+    if (inode->map.kind != MAP_NONE)
+        inode_start_map(inode);
     inode->lacks_capability = true;
     inode->datasync_tid = handle->tid;
     return 0;

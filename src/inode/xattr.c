@@ -1,5 +1,8 @@
 #include "inode/xattr.h"
 
+#include "inode/contents.h"
+
+#include <linux/limits.h>
 #include <sys/xattr.h>
 
 static const char *verify_block(const void *context, uint64_t pblk, uint8_t *block)
@@ -33,7 +36,7 @@ static int load_block(struct inode *inode, uint8_t *copy, struct xattr_list *lis
     memcpy(copy, buffer->data, block_bytes);
     unlock(&inode->table->xattr_block_lock, RANK_XATTR_BLOCK);
     page_put(inode->volume->cache, buffer);
-    xattr_area_parse(copy, block_bytes, XATTR_IN_BLOCK, list);
+    xattr_area_parse(&inode->volume->geometry, copy, block_bytes, XATTR_IN_BLOCK, list);
     return 0;
 }
 
@@ -50,7 +53,7 @@ int xattr_set_load(struct inode *inode, struct xattr_set *set)
     inode_slot_close(NULL, inode, &slot);
 
     const char *problem =
-        xattr_area_parse(set->bytes, set->spare_bytes, XATTR_IN_INODE, &set->list);
+        xattr_area_parse(geometry, set->bytes, set->spare_bytes, XATTR_IN_INODE, &set->list);
     if (problem)
         return inode_damaged(inode, problem);
     if (!inode->record.xattr_pblk)
@@ -64,17 +67,56 @@ void xattr_set_free(struct xattr_set *set)
     free(set->bytes);
 }
 
+static int copy_blocks(struct inode *holder, uint8_t *value)
+{
+    struct cache *cache = holder->volume->cache;
+    struct buffer_type type = {.kind = buffer_kind(KIND_XATTR_VALUE, holder->ino)};
+    for (size_t at = 0; at < holder->size; at += cache->page_bytes) {
+        struct page *buffer;
+        int err = contents_read(holder, at / cache->page_bytes, &type, &buffer);
+        if (err)
+            return err;
+        memcpy(value + at, buffer->data, min_u64(holder->size - at, cache->page_bytes));
+        page_put(cache, buffer);
+    }
+    return 0;
+}
+
+/* Such volumes are read-only, so the value's inode needs no lock. */
+static int read_from_inode(struct inode *inode, const struct xattr *xattr, uint8_t *value)
+{
+    struct inode *holder;
+    int err = inode_get(inode->table, xattr->value_ino, INODE_OF_XATTR, &holder);
+    if (err)
+        return err;
+    bool fits = holder->size == xattr->value_bytes && (holder->record.flags & EXT4_EA_INODE_FL);
+    err = fits ? copy_blocks(holder, value) : inode_damaged(inode, "bad xattr value");
+    inode_put(holder);
+    return err;
+}
+
+static int copy_value(struct inode *inode, const struct xattr *xattr, uint8_t **value)
+{
+    if (xattr->value_bytes > XATTR_SIZE_MAX)
+        return -E2BIG;
+    uint8_t *copy = must_alloc(xattr->value_bytes);
+    int err = xattr->value_ino ? read_from_inode(inode, xattr, copy) : 0;
+    if (err)
+        free(copy);
+    else
+        *value = xattr->value_ino ? copy : memcpy(copy, xattr->value, xattr->value_bytes);
+    return err;
+}
+
 int xattr_get(struct inode *inode, struct xattr_key key, uint8_t **value, size_t *bytes)
 {
     struct xattr_set set;
     int err = xattr_set_load(inode, &set);
     const struct xattr *found = err ? NULL : xattr_list_find(&set.list, key);
-    if (found) {
+    if (!err)
+        err = found ? copy_value(inode, found, value) : -ENODATA;
+    if (!err)
         *bytes = found->value_bytes;
-        *value = memcpy(must_alloc(*bytes), found->value, *bytes);
-    } else if (!err) {
-        err = -ENODATA;
-    }
     xattr_set_free(&set);
     return err;
 }
@@ -194,7 +236,7 @@ static int edit_set(struct xattr_set *set, const struct xattr_change *change, ui
         return 0;
 
     xattr_list_add(list,
-                   &(struct xattr){change->key, change->value, change->bytes, XATTR_IN_INODE});
+                   &(struct xattr){change->key, change->value, change->bytes, XATTR_IN_INODE, 0});
     if (xattr_area_fits(list, XATTR_IN_INODE, set->spare_bytes))
         return 0;
     list->items[list->count - 1].place = XATTR_IN_BLOCK;

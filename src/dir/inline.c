@@ -1,0 +1,72 @@
+/* Inline directories: the parent's number, then entries in the root, and more in the xattr. */
+#include "dir/internal.h"
+
+static bool copy_entries(struct inode *dir, uint8_t *area, uint32_t bytes, struct page *leaf)
+{
+    struct block_format format = dir_block_format(dir);
+    struct block_format of_area = {.block_bytes = bytes,
+                                   .has_encrypted_names = format.has_encrypted_names};
+    bool is_sound = !dir_leaf_verify(&of_area, area);
+    for (dir_entry *entry = NULL; is_sound && (entry = dir_leaf_next(&of_area, area, entry));)
+        is_sound = dir_leaf_insert(&format, leaf->data, dir_entry_name(entry), entry->inode,
+                                   entry->file_type);
+    return is_sound;
+}
+
+int dir_read_inline(struct inode *dir, struct page **leaf)
+{
+    struct cache *cache = dir->volume->cache;
+    struct page *stored;
+    *leaf = NULL;
+    int err = inline_read(dir, &stored);
+    if (err)
+        return err;
+    struct block_format format = dir_block_format(dir);
+    struct page *made = page_alloc(cache);
+    uint32_t parent_ino = *(uint32_t *)stored->data;
+    dir_leaf_init(&format, made->data);
+    dir_leaf_insert(&format, made->data, name_of("."), dir->ino, dir_entry_type(dir, S_IFDIR));
+    dir_leaf_insert(&format, made->data, name_of(".."), parent_ino, dir_entry_type(dir, S_IFDIR));
+    bool is_sound =
+        copy_entries(dir, stored->data + sizeof(parent_ino), INODE_ROOT_BYTES - sizeof(parent_ino),
+                     made) &&
+        copy_entries(dir, stored->data + INODE_ROOT_BYTES, dir->size - INODE_ROOT_BYTES, made);
+    page_put(cache, stored);
+    if (!is_sound) {
+        page_put(cache, made);
+        return inode_damaged(dir, "bad inline entries");
+    }
+    *leaf = made;
+    return 0;
+}
+
+static int move_to_block(struct handle *handle, struct inode *dir, const struct page *contents,
+                         enum space_class reach)
+{
+    struct cache *cache = dir->volume->cache;
+    uint64_t pblk;
+    int err = inline_end(handle, dir, reach, &pblk);
+    if (err)
+        return err;
+    struct page *leaf = buffer_create(cache, pblk, buffer_kind(KIND_DIR_LEAF, dir->ino));
+    memcpy(leaf->data, contents->data, cache->page_bytes);
+    dir_dirty(handle, dir, leaf);
+    page_put(cache, leaf);
+    dir->size = dir->record.disk_size = cache->page_bytes;
+    return 0;
+}
+
+int dir_prepare_change(struct inode *dir, enum space_class reach)
+{
+    if (!inode_is_inline(dir))
+        return 0;
+    struct page *contents;
+    struct handle handle;
+    int err = dir_read_inline(dir, &contents);
+    if (!err)
+        err = journal_start(dir->volume->journal, INLINE_END_CREDITS, &handle);
+    if (!err)
+        err = inode_store_and_stop(&handle, dir, move_to_block(&handle, dir, contents, reach));
+    page_put(dir->volume->cache, contents);
+    return err;
+}

@@ -1,0 +1,22 @@
+/*
+ * Inline data: contents that begin in the inode's root and go on in the xattr system.data. We read
+ * it where it is, and move it to a block before its first change. Callers hold the inode's lock.
+ */
+#pragma once
+
+#include "inode/xattr.h"
+
+#define INLINE_END_CREDITS (MAP_STEP_CREDITS + XATTR_CREDITS + 1)
+
+static inline bool inode_is_inline(const struct inode *inode)
+{
+    return inode->record.flags & EXT4_INLINE_DATA_FL;
+}
+
+/* A private page with all that is stored, and then zeros. */
+int inline_read(struct inode *inode, struct page **contents);
+/*
+ * Gives the inode a map. Unless `pblk` is NULL, that has a first block, which the caller puts into
+ * the same transaction. With no space for it, nothing changes. The caller stores the inode.
+ */
+int inline_end(struct handle *handle, struct inode *inode, enum space_class reach, uint64_t *pblk);
