@@ -44,6 +44,8 @@ struct history {
 /* Mounts the drive, runs the seed's workload on it, and unmounts. */
 int workload_run(struct test_device *drive, unsigned seed, struct fs_config config,
                  struct history *history);
+/* Tiny files for mke2fs -d, with which the workload begins if it finds them. */
+bool workload_make_old_files(const char *folder);
 void history_free(struct history *history);
 
 /* Compares a mounted tree with what may be there after a cut at `cut_at`. Logs what is wrong. */

@@ -13,8 +13,11 @@
 
 #include <getopt.h>
 #include <stdio.h>
+#include <sys/mount.h>
 
 #define IMAGE_BYTES (10 * MIB)
+/* On a tmpfs of our own, which the kernel's mounts of the image then cover. */
+#define OLD_FILES_FOLDER KERNEL_MOUNTPOINT
 
 enum {
     STATES_PER_SEED = 50,
@@ -31,31 +34,61 @@ enum replayer {
 
 static const char *const REPLAYER_NAMES[] = {"aiosfs", "the kernel", "e2fsck"};
 
+enum {
+    FORMATS_PER_FAMILY = 4
+};
+
 /* Each with the smallest journal that there is, so that it wraps. */
-static const char *const FORMATS[] = {
-    "-b 1024 -J size=1",
-    "-b 4096 -J size=4",
-    "-b 1024 -J size=1 -g 2048 -O orphan_file,metadata_csum_seed",
-    "-b 2048 -J size=2 -O ^metadata_csum,^64bit",
+static const struct family {
+    const char *name;
+    const char *formats[FORMATS_PER_FAMILY];
+    bool has_old_files; /* since aiosfs itself makes nothing inline */
+} FAMILIES[] = {
+    {"ext4",
+     {
+         "-b 1024 -J size=1",
+         "-b 4096 -J size=4",
+         "-b 1024 -J size=1 -g 2048 -O orphan_file,metadata_csum_seed",
+         "-b 2048 -J size=2 -O ^metadata_csum,^64bit",
+     },
+     false},
+    {"ext3",
+     {
+         "-t ext3 -b 1024 -J size=1",
+         "-t ext3 -b 4096 -J size=4",
+         "-t ext3 -b 1024 -J size=1 -g 2048 -O ^dir_index,^filetype",
+         "-t ext3 -b 2048 -J size=2 -O uninit_bg,meta_bg,^resize_inode",
+     },
+     false},
+    {"inline_data",
+     {
+         "-b 1024 -J size=1 -O inline_data",
+         "-b 4096 -J size=4 -O inline_data,fast_commit",
+         "-t ext3 -b 1024 -J size=1 -O inline_data",
+         "-b 2048 -J size=2 -I 512 -O inline_data,^metadata_csum",
+     },
+     true},
 };
 
 static struct {
     unsigned first_seed;
     unsigned states;
     struct fs_config config;
+    const struct family *family;
     struct image image;
     uint8_t *formatted; /* the image before the workload */
     uint8_t *crashed;   /* and before a recovery */
     unsigned second_cuts;
-} rig = {.first_seed = 1, .states = 1000};
+} rig = {.first_seed = 1, .states = 1000, .family = FAMILIES};
 
 static void format_image(unsigned seed, unsigned volume_number)
 {
     char options[256];
     snprintf(options, sizeof(options),
-             "%s -m 0 -N 512 -U %08x-%04x-4000-8000-000000000000 "
+             "%s%s -m 0 -N 512 -U %08x-%04x-4000-8000-000000000000 "
              "-E nodiscard,lazy_journal_init=1,hash_seed=%08x-0000-4000-8000-000000000001",
-             FORMATS[seed % ARRAY_LEN(FORMATS)], seed, volume_number, seed);
+             rig.family->formats[seed % FORMATS_PER_FAMILY],
+             rig.family->has_old_files ? " -d " OLD_FILES_FOLDER : "", seed, volume_number, seed);
     image_format(&rig.image, options);
 }
 
@@ -177,16 +210,21 @@ static int try_seeds(void *sched UNUSED)
     return EXIT_SUCCESS;
 }
 
+static bool choose_family(const char *name)
+{
+    for (rig.family = FAMILIES; rig.family < FAMILIES + ARRAY_LEN(FAMILIES); rig.family++)
+        if (strcmp(rig.family->name, name) == 0)
+            return true;
+    return false;
+}
+
 static bool parse_arguments(int argc, char **argv)
 {
     static const struct option options[] = {
-        {"seed", required_argument, NULL, 's'},
-        {"states", required_argument, NULL, 'n'},
-        {"overlap", no_argument, NULL, 'O'},
-        {"serial", no_argument, NULL, 'S'},
-        {"data-journal", no_argument, NULL, 'J'},
-        {"break", required_argument, NULL, 'b'},
-        {0},
+        {"seed", required_argument, NULL, 's'},   {"states", required_argument, NULL, 'n'},
+        {"overlap", no_argument, NULL, 'O'},      {"serial", no_argument, NULL, 'S'},
+        {"data-journal", no_argument, NULL, 'J'}, {"format", required_argument, NULL, 'f'},
+        {"break", required_argument, NULL, 'b'},  {0},
     };
     for (int letter; (letter = getopt_long(argc, argv, "", options, NULL)) != -1;) {
         if (letter == 's')
@@ -197,7 +235,8 @@ static bool parse_arguments(int argc, char **argv)
             rig.config.commit_mode = letter == 'O' ? COMMIT_OVERLAP : COMMIT_SERIAL;
         else if (letter == 'J')
             rig.config.data_mode = DATA_JOURNAL;
-        else if (letter != 'b' || !hooks_break(optarg))
+        else if (!(letter == 'b' && hooks_break(optarg)) &&
+                 !(letter == 'f' && choose_family(optarg)))
             return false;
     }
     return optind == argc && rig.states > 0;
@@ -209,10 +248,14 @@ int main(int argc, char **argv)
     if (!parse_arguments(argc, argv))
         return log_failure(EXIT_CANNOT_RUN,
                            "usage: power_cut [--seed N] [--states N] [--overlap|--serial] "
-                           "[--data-journal] [--break SAFEGUARD]; hooks.c names the safeguards");
+                           "[--data-journal] [--format ext4|ext3|inline_data] "
+                           "[--break SAFEGUARD]; hooks.c names the safeguards");
     image_create(&rig.image, IMAGE_BYTES);
     if (kernel_attach(&rig.image) != 0)
         return EXIT_CANNOT_RUN;
+    if (rig.family->has_old_files && (mount("none", OLD_FILES_FOLDER, "tmpfs", 0, NULL) != 0 ||
+                                      !workload_make_old_files(OLD_FILES_FOLDER)))
+        return log_failure(EXIT_CANNOT_RUN, "cannot make the old files: %s", strerror(errno));
     rig.formatted = must_alloc(IMAGE_BYTES);
     rig.crashed = must_alloc(IMAGE_BYTES);
     return run_on_scheduler(&(struct sched_config){.workers = 1, .yield_seed = 1}, try_seeds);

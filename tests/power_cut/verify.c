@@ -142,7 +142,10 @@ static bool folder_is_allowed(struct inspection *inspection, const char *root, u
         return errno == ENOENT || log_failure(false, "cannot list %s: %s", path, strerror(errno));
     bool is_allowed = true;
     for (const struct dirent *entry; is_allowed && (entry = readdir(folder));) {
-        if (entry->d_type != DT_REG)
+        /* Not every format keeps the type in the entry. */
+        struct stat status;
+        if (entry->d_type != DT_REG &&
+            (fstatat(dirfd(folder), entry->d_name, &status, 0) != 0 || !S_ISREG(status.st_mode)))
             continue;
         snprintf(path, sizeof(path), "d%u/%s", number, entry->d_name);
         int fd = openat(dirfd(folder), entry->d_name, O_RDONLY | O_CLOEXEC);

@@ -76,26 +76,58 @@ static void choose_name(struct actor *actor, struct slot *slot)
     snprintf(slot->name, sizeof(slot->name), "f%u", actor->workload->names_made++);
 }
 
-static int create_file(struct actor *actor, struct slot *slot)
+static int begin_history(struct actor *actor, struct slot *slot, const struct fs_entry *entry)
 {
-    struct workload *workload = actor->workload;
-    choose_name(actor, slot);
-    struct event event = {.kind = EVENT_NAMED, .began_at = now(actor)};
-    struct fs_entry entry;
-    int err = fs_create(workload->fs, &ROOT, directory_of(actor, slot),
-                        &(struct new_node){.name = slot->name, .mode = S_IFREG | 0644}, &entry);
-    if (err)
-        return err;
-    struct history *history = workload->history;
+    struct history *history = actor->workload->history;
     history->files =
         grow_array(history->files, &history->capacity, history->count + 1, sizeof(*history->files));
     slot->history = history->files[history->count++] = must_zalloc(sizeof(*slot->history));
-    slot->history->ino = entry.attributes.st_ino;
-    slot->history->generation = entry.generation;
-    slot->inode = entry.inode;
-    slot->size = 0;
-    record(actor, slot, event);
-    return fs_open(workload->fs, slot->inode, O_RDWR, &slot->file);
+    slot->history->ino = entry->attributes.st_ino;
+    slot->history->generation = entry->generation;
+    slot->inode = entry->inode;
+    slot->size = entry->attributes.st_size;
+    return fs_open(actor->workload->fs, slot->inode, O_RDWR, &slot->file);
+}
+
+static int create_file(struct actor *actor, struct slot *slot)
+{
+    choose_name(actor, slot);
+    struct event event = {.kind = EVENT_NAMED, .began_at = now(actor)};
+    struct fs_entry entry;
+    int err = fs_create(actor->workload->fs, &ROOT, directory_of(actor, slot),
+                        &(struct new_node){.name = slot->name, .mode = S_IFREG | 0644}, &entry);
+    if (!err)
+        err = begin_history(actor, slot, &entry);
+    if (!err)
+        record(actor, slot, event);
+    return err;
+}
+
+static size_t old_file_bytes(unsigned number)
+{
+    return 8 * number;
+}
+
+/* All of its history lies before the drive's first tick. */
+static int adopt_old_file(struct actor *actor, struct slot *slot, unsigned number)
+{
+    slot->directory = number % DIRECTORIES;
+    snprintf(slot->name, sizeof(slot->name), "o%u", number);
+    struct fs_entry entry;
+    int err = fs_lookup(directory_of(actor, slot), slot->name, &entry);
+    if (err || (err = begin_history(actor, slot, &entry)))
+        return err == -ENOENT ? 0 : err;
+    const struct event past[] = {
+        {.kind = EVENT_NAMED},
+        {.kind = EVENT_WRITTEN, .bytes = old_file_bytes(number), .data = noise + number},
+        {.kind = EVENT_DATA_SYNCED},
+        {.kind = EVENT_NAMES_SYNCED},
+    };
+    for (size_t i = 0; i < ARRAY_LEN(past); i++) {
+        record(actor, slot, past[i]);
+        slot->history->events[i].ended_at = 0;
+    }
+    return 0;
 }
 
 static int write_data(struct actor *actor, struct slot *slot, uint64_t offset, const uint8_t *data,
@@ -180,9 +212,9 @@ static int reshape(struct actor *actor, struct slot *slot)
     int err =
         fs_fallocate(fs, &ROOT, slot->file, mode | FALLOC_FL_KEEP_SIZE, event.offset, event.bytes);
     if (mode == 0)
-        return err;
+        return err == -EOPNOTSUPP ? 0 : err;
     /* It may have zeroed a part; make that all, so that the history stays exact. */
-    if (err == -ENOSPC)
+    if (err == -ENOSPC || err == -EOPNOTSUPP)
         err = fs_fallocate(fs, &ROOT, slot->file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
                            event.offset, event.bytes);
     record(actor, slot, event);
@@ -305,6 +337,17 @@ static int act(void *argument)
     return 0;
 }
 
+static int fill_ballast(struct fs *fs, struct fs_file *file, uint64_t bytes)
+{
+    int err = fs_fallocate(fs, &ROOT, file, 0, 0, bytes);
+    if (err != -EOPNOTSUPP)
+        return err;
+    ssize_t written = 0;
+    for (uint64_t at = 0; written >= 0 && at < bytes; at += written)
+        written = fs_write(fs, &ROOT, file, at, noise, min_u64(bytes - at, sizeof(noise)), 0);
+    return written < 0 ? (int)written : fs_sync(fs);
+}
+
 /* Leaves about as much room as the files want, so that freed blocks are soon reused. */
 static int prepare_tree(struct workload *workload, uint64_t room_bytes)
 {
@@ -312,7 +355,9 @@ static int prepare_tree(struct workload *workload, uint64_t room_bytes)
     struct fs_entry entry;
     for (unsigned i = 0; i < DIRECTORIES; i++) {
         struct new_node node = {.name = (char[]){'d', '0' + i, '\0'}, .mode = S_IFDIR | 0755};
-        int err = fs_create(fs, &ROOT, fs_root(fs), &node, &entry);
+        int err = fs_lookup(fs_root(fs), node.name, &entry);
+        if (err == -ENOENT)
+            err = fs_create(fs, &ROOT, fs_root(fs), &node, &entry);
         if (err)
             return err;
         workload->directories[i] = entry.inode;
@@ -324,8 +369,7 @@ static int prepare_tree(struct workload *workload, uint64_t room_bytes)
         fs_create(fs, &ROOT, fs_root(fs), &(struct new_node){"ballast", S_IFREG, 0, NULL}, &entry);
     if (!err)
         err = fs_open(fs, entry.inode, O_RDWR, &file);
-    return err ? err
-               : fs_fallocate(fs, &ROOT, file, 0, 0, space.f_bavail * space.f_bsize - room_bytes);
+    return err ? err : fill_ballast(fs, file, space.f_bavail * space.f_bsize - room_bytes);
 }
 
 static void make_noise(void)
@@ -335,6 +379,23 @@ static void make_noise(void)
     for (unsigned i = 0, state = 1; i < sizeof(noise); i++)
         noise[i] = 1 + rand_r(&state) % 255;
     be32enc(noise, JBD2_MAGIC);
+}
+
+bool workload_make_old_files(const char *folder)
+{
+    make_noise();
+    bool is_made = true;
+    for (unsigned number = 0; is_made && number < ACTORS * FILES_PER_ACTOR; number++) {
+        char path[PATH_MAX];
+        int length = snprintf(path, sizeof(path), "%s/d%u", folder, number % DIRECTORIES);
+        mkdir(path, 0755);
+        snprintf(path + length, sizeof(path) - length, "/o%u", number);
+        FILE *file = fopen(path, "we");
+        is_made = file &&
+                  fwrite(noise + number, 1, old_file_bytes(number), file) == old_file_bytes(number);
+        is_made = file && fclose(file) == 0 && is_made;
+    }
+    return is_made;
 }
 
 int workload_run(struct test_device *drive, unsigned seed, struct fs_config config,
@@ -357,6 +418,8 @@ int workload_run(struct test_device *drive, unsigned seed, struct fs_config conf
     for (unsigned i = 0; i < started; i++) {
         actors[i] = (struct actor){.workload = &workload, .random_state = rand_r(&seed)};
         actors[i].sync_percent = sync_percents[below(&actors[i], ARRAY_LEN(sync_percents))];
+        for (unsigned slot = 0; !err && slot < FILES_PER_ACTOR; slot++)
+            err = adopt_old_file(&actors[i], &actors[i].slots[slot], i * FILES_PER_ACTOR + slot);
         task_start(&actors[i].task, worker_self(), act, &actors[i]);
     }
     for (unsigned i = 0; i < started; i++)

@@ -32,6 +32,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "needs_outside_files: may be skipped, even with CI=true")
     os.umask(0o022)
     os.environ["LC_ALL"] = "C"
     os.environ["PATH"] += ":/usr/sbin:/sbin"
@@ -58,7 +59,7 @@ def enable_uring(config):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    if report.skipped and host.IN_CI:
+    if report.skipped and host.IN_CI and "needs_outside_files" not in item.keywords:
         report.outcome = "failed"
         report.longrepr = f"with CI=true every test must run. {report.longrepr[2]}"
     item.stash[FAILED] = item.stash.get(FAILED, False) or report.failed

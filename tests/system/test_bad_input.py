@@ -41,13 +41,6 @@ def test_shorter_than_its_superblock_says(lab, size):
     assert_refused(lab, image, "shorter than")
 
 
-@pytest.mark.parametrize(
-    "feature", ["bigalloc", "inline_data", "encrypt", "casefold", "ea_inode", "mmp", "quota"]
-)
-def test_an_unsupported_feature_is_named(lab, feature):
-    assert_refused(lab, lab.image(features=feature), feature)
-
-
 @pytest.mark.parametrize("feature", ["FEATURE_I30", "FEATURE_R30"])
 def test_a_feature_from_the_future(lab, feature):
     image = lab.image()

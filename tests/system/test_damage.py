@@ -198,21 +198,6 @@ def test_a_writer_that_keeps_trying_does_not_put_off_the_panic(lab, image):
         assert_holds(root / "busy", b"x" * 100)
 
 
-def test_indirect_blocks_are_refused_with_a_remedy_that_works(lab):
-    image = lab.image(features="^extent,^64bit")
-    with lab.kernel(image) as root:
-        (root / "old").write_bytes(b"old")
-    run("tune2fs", "-O", "extent", image)
-    assert "tune2fs -j" in lab.refusal(image)
-    run("tune2fs", "-O", "^has_journal", image)
-    run("tune2fs", "-j", image)
-    assert "bmap2extent" in lab.refusal(image)
-    assert run("e2fsck", "-fy", "-E", "bmap2extent", image, check=False).returncode in (0, 1)
-    mount = lab.mount(image)
-    assert_holds(mount.root / "old", b"old")
-    lab.verify(mount)
-
-
 def test_a_read_only_mount_does_not_record_the_damage(lab, image):
     image.flip(inode_offset(image, "plain") + 0x10)
     before = image.digest()

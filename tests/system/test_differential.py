@@ -5,6 +5,7 @@ import hashlib
 import mmap
 import os
 import random
+from functools import partial
 
 import pytest
 
@@ -23,12 +24,12 @@ def outcome(operation, *arguments):
         return errno.errorcode[error.errno]
 
 
-def namespace_step(dice):
+def namespace_step(dice, name_bytes=230):
     """Return a description, and a function that takes the root to act on."""
 
     def path():
         # Long names make directories split; so few of them make operations collide.
-        return "/".join(dice.choice("abcde") * 230 for _ in range(dice.choice([1, 2, 2, 3])))
+        return "/".join(dice.choice("abcde") * name_bytes for _ in range(dice.choice([1, 2, 2, 3])))
 
     a, b, size = path(), path(), dice.choice([0, 10, 90, 300, 5000])
     flag = dice.choice([0, 0, calls.NOREPLACE, calls.EXCHANGE, calls.WHITEOUT])
@@ -53,7 +54,10 @@ def namespace_step(dice):
         "removexattr": lambda root: os.removexattr(root / a, key),
     }
     name = dice.choice(list(operations))
-    return f"{name} {a[::231]} {b[::231]} size={size} flag={flag}", operations[name]
+    return (
+        f"{name} {a[:: name_bytes + 1]} {b[:: name_bytes + 1]} size={size} flag={flag}",
+        operations[name],
+    )
 
 
 def data_step(dice):
@@ -112,4 +116,30 @@ def test_file_data(lab, block_size, options):
             run_in_step(data_step, f"{block_size}{options}", ours, theirs)
         mount.remount()
         calls.assert_holds(mount.root / "file", (oracle / "file").read_bytes())
+    lab.verify(mount)
+
+
+def begin_with_small_things(root):
+    dice = random.Random(0)
+    for _ in range(300):
+        outcome(namespace_step(dice, name_bytes=3)[1], root)
+    (root / "file").write_bytes(b"small")
+
+
+@pytest.mark.parametrize("mke2fs", ["-t ext3 -b 1024", "-t ext2 -O ^dir_index", "-O inline_data"])
+def test_other_formats(lab, mke2fs):
+    image = lab.image(mke2fs=mke2fs.split(), garbage=True)
+    # The kernel begins, since only it makes things inline. As an oracle it would lose such data.
+    with lab.kernel(image) as root:
+        begin_with_small_things(root)
+    with lab.kernel(lab.image(mke2fs=mke2fs.replace("inline", "^inline").split())) as oracle:
+        begin_with_small_things(oracle)
+        mount = lab.mount(image, "kernel,cache_size=8M")
+        run_in_step(partial(namespace_step, name_bytes=3), 1, mount.root, oracle)
+        run_in_step(namespace_step, 2, mount.root, oracle)
+        with opened(mount.root / "file") as ours, opened(oracle / "file") as theirs:
+            run_in_step(data_step, mke2fs, ours, theirs)
+        mount.remount()
+        unrelated = ("inode", "mtime", "ctime", "size")
+        tree.assert_same(tree.snapshot(oracle), tree.snapshot(mount.root), "at the end", unrelated)
     lab.verify(mount)

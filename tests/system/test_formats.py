@@ -1,9 +1,12 @@
-"""Every layout that mke2fs makes for ext4 can be read, written and handed back."""
+"""Every layout that mke2fs makes can be read, written and handed back."""
+
+import errno
+import os
 
 import pytest
 
-from harness import samples
-from harness.calls import noise
+from harness import host, samples
+from harness.calls import assert_holds, fails_with, noise, opened
 from harness.host import GIB, MIB, run
 
 
@@ -35,6 +38,110 @@ def test_other_geometries(lab, mke2fs):
     assert_round_trip(lab, lab.image(61 * MIB + 12288, mke2fs=mke2fs.split(), garbage=True))
 
 
+@pytest.mark.parametrize(
+    "mke2fs",
+    [
+        "-t ext2 -b 1024",
+        "-t ext3 -b 4096",
+        "-t ext3 -b 2048 -I 128 -O ^dir_index,^sparse_super,^resize_inode -g 2048",
+        "-O ^extent,^64bit -b 1024",
+        "-O ^has_journal",
+        "-O ^metadata_csum,uninit_bg -g 1024",
+        "-O ^metadata_csum,uninit_bg,^64bit -g 1024",
+        "-O meta_bg,^resize_inode -b 1024 -g 512",
+        "-O meta_bg,^resize_inode,^flex_bg,^sparse_super -b 1024 -g 1024 -E desc_size=256",
+        "-O sparse_super2 -g 1024",
+        "-O large_dir,stable_inodes,fast_commit",
+        "-O inline_data",
+        "-t ext2 -O inline_data -I 1024 -b 1024",
+        "-E desc_size=1024 -g 1024",
+    ],
+)
+def test_other_features(lab, mke2fs):
+    # A second -E would replace the one that keeps the garbage.
+    image = lab.image(mke2fs=mke2fs.split(), garbage="-E" not in mke2fs)
+    assert_round_trip(lab, image)
+
+
+@pytest.mark.parametrize(
+    "mke2fs", ["-t ext2 -r 0", "-t ext2 -O none", "-t ext3 -O none,has_journal"]
+)
+def test_volumes_without_features_gain_none(lab, mke2fs):
+    image = lab.image(block=1024, mke2fs=mke2fs.split())
+    before = image.header()
+    mount = lab.mount(image)
+    samples.populate(mount.root / "ours", plain=True)
+    with fails_with(errno.EOPNOTSUPP):
+        os.setxattr(mount.root, "user.note", b"needs ext_attr")
+    with opened(mount.root / "large") as fd:
+        assert os.pwrite(fd, b"ab", 2 * GIB - 2) == 1
+        with fails_with(errno.EFBIG):
+            os.pwrite(fd, b"needs large_file", 2 * GIB)
+    lab.verify(mount)
+    for key in ("Filesystem features", "Filesystem revision #", "Journal features"):
+        assert image.header().get(key) == before.get(key)
+
+
+@pytest.mark.parametrize(
+    ("block_size", "mke2fs"), [(8192, "-t ext2"), (16384, ""), (65536, ""), (65536, "-t ext3")]
+)
+def test_large_blocks(lab, block_size, mke2fs):
+    """Scenario 20. Where the kernel cannot mount these, e2fsprogs is the oracle."""
+    image = lab.image(512 * MIB, block=block_size, mke2fs=[*mke2fs.split(), "-N", 8000])
+    mount = lab.mount(image, "cache_size=8M")
+    samples.populate(mount.root / "ours")
+    names = samples.long_names(3000, 40)
+    samples.create_all(mount.root / "many", names)
+    # An empty block of 64 KiB has an entry too long for its length field.
+    run("rm", "-r", *(mount.root / "ours/indexed").iterdir())
+    mount.remount()
+    assert sorted(os.listdir(mount.root / "many")) == names
+    mount.unmount()
+    image.assert_clean()
+    copy = lab.new_path("copy")
+    image.debugfs(f"dump ours/size-3145733 {copy}")
+    assert_holds(copy, noise(3145733, 3145733))
+    if host.kernel_mounts_large_blocks():
+        lab.assert_reads_like_kernel(image)
+
+
+@pytest.mark.parametrize("algorithm", ["legacy", "half_md4", "tea"])
+@pytest.mark.parametrize("flags", [1, 2], ids=["signed", "unsigned"])
+def test_every_directory_hash(lab, algorithm, flags):
+    image = lab.image(16 * MIB, block=1024, mke2fs=["-t", "ext3"])
+    image.debugfs(f"ssv def_hash_version {algorithm}", f"ssv flags {flags}", write=True)
+    with lab.kernel(image) as root:
+        samples.create_all(root / "names", (f"thëirs{number}ÿ" for number in range(300)))
+    mount = lab.mount(image)
+    samples.create_all(mount.root / "names", (f"öurs{number}ÿ" for number in range(300)))
+    lab.verify(mount)
+
+
+def test_large_dir_allows_a_third_level(lab):
+    image = lab.image(128 * MIB, block=1024, features="large_dir", mke2fs=["-N", 64])
+    mount = lab.mount(image)
+    (mount.root / "folder").mkdir()
+    (mount.root / "file").touch()
+    names = samples.long_names(36_000, 255)
+    with opened(mount.root / "folder", os.O_RDONLY) as folder:
+        for name in names:
+            os.link(mount.root / "file", name, dst_dir_fd=folder)
+    assert sorted(os.listdir(mount.root / "folder")) == names
+    mount.unmount()
+    image.assert_clean()
+    assert image.htree_levels("folder") == 3
+    with lab.kernel(image, "ro") as root:
+        assert all((root / "folder" / name).exists() for name in names[::50])
+
+
+def test_a_volume_that_grew_into_meta_bg(lab):
+    image = lab.image(16 * MIB, block=1024, features="^resize_inode", mke2fs=["-g", 1024])
+    image.debugfs("feature meta_bg", "ssv first_meta_bg 1", write=True)
+    run("resize2fs", "-f", image, "64M")
+    image.assert_clean()
+    assert_round_trip(lab, image)
+
+
 def test_the_checksum_seed_outlives_a_change_of_uuid(lab):
     image = lab.image(features="metadata_csum_seed")
     run("tune2fs", "-U", "random", image)
@@ -42,12 +149,17 @@ def test_the_checksum_seed_outlives_a_change_of_uuid(lab):
 
 
 @pytest.mark.parametrize("block_size", [1024, 4096])
-def test_uninitialised_groups_come_into_use(lab, block_size):
+@pytest.mark.parametrize(
+    "features", ["metadata_csum", "^metadata_csum,uninit_bg,meta_bg,^resize_inode"]
+)
+def test_uninitialised_groups_come_into_use(lab, block_size, features):
+    """Scenario 7."""
+
     def uninitialised(flag):
         return sum(flag in group for group in image.groups())
 
     geometry = ["-g", 4 * MIB // block_size, "-N", 1024, "-G", 4]
-    image = lab.image(128 * MIB, block=block_size, mke2fs=geometry, garbage=True)
+    image = lab.image(128 * MIB, block=block_size, features=features, mke2fs=geometry, garbage=True)
     before = {flag: uninitialised(flag) for flag in ("BLOCK_UNINIT", "INODE_UNINIT")}
     data = noise(20 * MIB)
 
@@ -66,8 +178,10 @@ def test_uninitialised_groups_come_into_use(lab, block_size):
         image.assert_clean()
 
 
-def test_a_large_volume_mounts_without_reading_every_bitmap(lab):
-    image = lab.image(128 * GIB, mke2fs=["-J", "size=16", "-E", "lazy_itable_init=1"])
+@pytest.mark.parametrize("kind", ["-t ext4 -E lazy_itable_init=1", "-t ext3 -N 65536"])
+def test_a_large_volume_mounts_without_reading_every_bitmap(lab, kind):
+    """Scenario 11."""
+    image = lab.image(128 * GIB, mke2fs=["-J", "size=16", *kind.split()])
     mount = lab.mount(image, "cache_size=8M")
     assert mount.counters()["device_read_bytes"] < 2 * MIB
     for number in range(40):

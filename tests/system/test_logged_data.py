@@ -41,7 +41,9 @@ def assert_every_replay_has(lab, image, files):
 @pytest.fixture
 def logged(lab):
     """A mount on which `file` has three blocks whose only copies are in the log."""
-    mount = lab.mount(lab.image(16 * MIB, mke2fs=["-J", "size=4", "-m0"], garbage=True))
+    mount = lab.mount(
+        lab.image(16 * MIB, mke2fs=["-J", "size=4", "-m0"], garbage=True), "commit=600"
+    )
     write_synced(mount.root / "file", noise(3 * BLOCK))
     seen = mount.counters()
     assert (seen["log_data_blocks"], seen["checkpoints"]) == (3, 0)
@@ -124,7 +126,7 @@ def test_a_former_volumes_log_is_not_replayed(lab, logged):
     lazily = ("-E", "nodiscard,lazy_journal_init=1")
     run("mke2fs", "-qF", "-t", "ext4", "-b", BLOCK, "-J", "size=4", "-m0", *lazily, image)
     assert noise(3 * BLOCK) in image.path.read_bytes()
-    mount = lab.mount(image)
+    mount = lab.mount(image, "commit=600")
     assert mount.counters()["commits"] == 0
     mount.crash()
     assert_every_replay_has(lab, image, {})

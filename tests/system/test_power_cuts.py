@@ -22,6 +22,8 @@ def rig(*arguments):
         (200, "--data-journal"),
         (100, "--data-journal --overlap"),
         (100, "--data-journal --serial"),
+        (200, "--format ext3"),
+        (200, "--format inline_data"),
     ],
 )
 def test_every_state_after_a_cut_is_sound(states, mode):

@@ -81,3 +81,7 @@ def sanitizer_environment(report_folder):
         "TSAN_OPTIONS": common,
         "UBSAN_OPTIONS": f"{common}:halt_on_error=1:abort_on_error=1:print_stacktrace=1",
     }
+
+
+def kernel_mounts_large_blocks():
+    return Path("/sys/fs/ext4/features/blocksize_gt_pagesize").exists()

@@ -33,7 +33,8 @@ class Image:
         options = ["-b", block, *(["-O", features] if features else []), *mke2fs]
         if garbage:
             options += ["-E", "nodiscard,lazy_itable_init=1"]
-        run("mke2fs", "-qF", "-t", "ext4", *options, path)
+        kind = [] if "-t" in options else ["-t", "ext4"]
+        run("mke2fs", "-qF", *kind, *options, path)
         return cls(path)
 
     def copy(self, name):
@@ -76,7 +77,7 @@ class Image:
         return result.stdout
 
     def inode_field(self, name, label):
-        return re.search(rf"\b{label}: +(\S+)", self.debugfs(f"stat {name}"))[1]
+        return re.search(rf"\b{label}: *(\S+)", self.debugfs(f"stat {name}"))[1]
 
     def extents(self, name):
         row = r"^ *(\d+)/ *\1 +\d+/ *\d+ +(\d+) - *\d+ +(\d+) - *\d+ +(\d+) *(Uninit)?"

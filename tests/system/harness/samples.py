@@ -1,7 +1,9 @@
 """Trees that several tests need, made with plain system calls on any filesystem."""
 
+import errno
 import os
 import stat
+from contextlib import contextmanager
 
 from harness.calls import KEEP_SIZE, fallocate, noise, opened
 from harness.host import GIB, KIB, MIB, run
@@ -30,17 +32,28 @@ def islands(block, count):
     return bytearray(bytes(block).join(noise(block, number) for number in range(count)))
 
 
-def populate(root):
-    """Make one of every structure that a volume can hold, in about 8 MiB."""
+@contextmanager
+def unless_unsupported():
+    """Indirect blocks cannot be preallocated."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno != errno.EOPNOTSUPP:
+            raise
+
+
+def populate(root, *, plain=False):
+    """Make one of every structure, in about 8 MiB. `plain` needs neither xattrs nor large files."""
     root.mkdir(exist_ok=True)
     for size in (0, 1, 1023, 4096, 4097, 100 * KIB, 3 * MIB + 5):
         (root / f"size-{size}").write_bytes(noise(size, size))
     write_islands(root / "islands", 4096, range(400))
     with opened(root / "sparse") as fd:
-        os.pwrite(fd, b"beyond 32 bits", 5 * GIB)
+        os.pwrite(fd, b"beyond 32 bits", GIB if plain else 5 * GIB)
     with opened(root / "preallocated") as fd:
-        fallocate(fd, 0, 0, 256 * KIB)
-        fallocate(fd, KEEP_SIZE, 256 * KIB, 256 * KIB)
+        with unless_unsupported():
+            fallocate(fd, 0, 0, 256 * KIB)
+            fallocate(fd, KEEP_SIZE, 256 * KIB, 256 * KIB)
         os.pwrite(fd, b"in the middle", 100 * KIB)
     create_all(root / "indexed", long_names(300))
     (root / "a/b/c").mkdir(parents=True)
@@ -53,6 +66,8 @@ def populate(root):
     os.chown(root / "size-1023", 100_000, 200_000)
     os.chmod(root / "size-1023", 0o6751)
     os.utime(root / "size-4096", ns=(1, 5_000_000_000_123_456_789))
+    if plain:
+        return
     os.setxattr(root / "size-1", "user.in-inode", b"small")
     os.setxattr(root / "size-1", "trusted.in-block", noise(600))
     run("setfacl", "-m", "u:1234:rx,d:g:5678:rwx", root / "a")

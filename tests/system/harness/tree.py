@@ -53,7 +53,12 @@ def describe(path):
         },
     }
     if stat.S_ISREG(status.st_mode):
-        facts["content"] = content_digest(path)
+        try:
+            facts["content"] = content_digest(path)
+        except OSError as error:
+            if error.errno != errno.ENOKEY:
+                raise
+            facts["content"] = "encrypted"
     elif stat.S_ISLNK(status.st_mode):
         facts["target"] = os.readlink(path)
     return facts

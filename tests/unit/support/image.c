@@ -66,7 +66,8 @@ int image_run(const struct image *image, const char *command, int quiet_up_to)
 void image_format(struct image *image, const char *mke2fs_options)
 {
     char command[512];
-    snprintf(command, sizeof(command), "mke2fs -qF -t ext4 %s", mke2fs_options);
+    snprintf(command, sizeof(command), "mke2fs -qF %s%s",
+             strstr(mke2fs_options, "-t ") ? "" : "-t ext4 ", mke2fs_options);
     ASSERT(image_run(image, command, 0) == 0);
 }
 

@@ -18,6 +18,7 @@ void image_destroy(struct image *image);
  * Returns its exit status, and shows its output if that is above `quiet_up_to`.
  */
 int image_run(const struct image *image, const char *command, int quiet_up_to);
+/* As ext4, unless the options have -t. */
 void image_format(struct image *image, const char *mke2fs_options);
 /* e2fsck's exit status, without repairs. */
 int image_check(const struct image *image);
