@@ -30,6 +30,7 @@ libraries = [
   dependency('liburing', version: '>= 2.3', include_type: 'system'),
   # Its pkg-config file would also demand the headers of json-c and OpenSSL.
   meson.get_compiler('c').find_library('nvme', has_headers: 'libnvme.h'),
+  dependency('blkid', include_type: 'system'),
   dependency('libbsd', include_type: 'system'),
   dependency('libmd', include_type: 'system'),
   dependency('ext2fs', version: '>= 1.47', include_type: 'system'),
@@ -41,6 +42,7 @@ base_sources = files(
   'src/base/checksum.c',
   'src/base/counters.c',
   'src/base/log.c',
+  'src/base/report.c',
   'src/base/util.c',
 )
 core_sources = files(
@@ -66,7 +68,9 @@ core_sources = files(
   'src/lbio_uring/backend_nvme.c',
   'src/lbio_uring/claim.c',
   'src/lbio_uring/device.c',
+  'src/lbio_uring/foreign.c',
   'src/lbio_uring/lbio.c',
+  'src/lbio_uring/locate.c',
   'src/lbio_uring/open.c',
   'src/lbio_uring/overlay.c',
   'src/lbio_uring/sysfs.c',
@@ -136,17 +140,22 @@ core_sources = files(
 fuse_sources = files(
   'src/fuse/attribute_handlers.c',
   'src/fuse/daemon.c',
+  'src/fuse/fast_commit.c',
   'src/fuse/file_handlers.c',
   'src/fuse/handlers.c',
   'src/fuse/ioctl_handlers.c',
   'src/fuse/main.c',
+  'src/fuse/mount_options.c',
   'src/fuse/name_handlers.c',
   'src/fuse/options.c',
+  'src/fuse/owners.c',
   'src/fuse/protocol.c',
   'src/fuse/server.c',
+  'src/fuse/source.c',
   'src/fuse/stats.c',
   'src/fuse/transport_dev.c',
   'src/fuse/transport_ring.c',
+  'src/fuse/word.c',
 )
 
 base = static_library('base', base_sources, include_directories: includes, dependencies: isal)

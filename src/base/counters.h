@@ -13,6 +13,7 @@
     X(device_fua_writes)                                                                           \
     X(device_read_bytes)                                                                           \
     X(device_written_bytes)                                                                        \
+    X(device_discarded_bytes)                                                                      \
     X(device_polled_commands)                                                                      \
     X(device_errors)                                                                               \
     X(device_retries)                                                                              \

@@ -10,6 +10,7 @@ enum {
 };
 
 static atomic_bool use_syslog;
+static FILE *log_file;
 
 void log_line(const char *format, ...)
 {
@@ -24,16 +25,25 @@ void log_line(const char *format, ...)
         if ((unsigned char)*at < ' ' || *at == 0x7f)
             *at = '?';
 
-    if (use_syslog)
+    if (use_syslog && !log_file)
         syslog(LOG_WARNING, "%s", line);
     else
-        fprintf(stderr, "%s: %s\n", program_invocation_short_name, line);
+        fprintf(log_file ? log_file : stderr, "%s: %s\n", program_invocation_short_name, line);
 }
 
 void log_to_syslog(void)
 {
     openlog("aiosfs", LOG_PID, LOG_DAEMON);
     use_syslog = true;
+}
+
+int log_to_file(const char *path)
+{
+    log_file = fopen(path, "ae");
+    if (!log_file)
+        return log_failure(-errno, "cannot open the log file %s: %s", path, strerror(errno));
+    setvbuf(log_file, NULL, _IOLBF, 0);
+    return 0;
 }
 
 bool log_allowed(void)

@@ -4,7 +4,10 @@
 #include "base/util.h"
 
 void log_line(const char *format, ...) PRINTF_LIKE(1);
+/* Has no effect after log_to_file(). */
 void log_to_syslog(void);
+/* Appends to it from now on. Call it before any thread exists. */
+int log_to_file(const char *path);
 
 /* Logs the cause and yields `error`. Callers further up pass the error on without a second line. */
 #define log_failure(error, ...)                                                                    \

@@ -68,9 +68,9 @@ static mode_t setid_bits_to_drop(const struct caller *caller, const struct inode
     mode_t mode = inode->record.mode;
     if (!caller->drops_setid || S_ISDIR(mode))
         return 0;
-    bool drops_setgid =
-        (mode & S_ISGID) &&
-        ((mode & S_IXGRP) || (caller->uid != 0 && !caller_in_group(caller, inode->record.gid)));
+    bool drops_setgid = (mode & S_ISGID) &&
+                        ((mode & S_IXGRP) ||
+                         (!caller_is_root(caller) && !caller_in_group(caller, inode->record.gid)));
     return (mode & S_ISUID) | (drops_setgid ? S_ISGID : 0);
 }
 

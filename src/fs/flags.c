@@ -26,7 +26,8 @@ uint32_t fs_get_flags(struct inode *inode)
 static int check_change(const struct caller *caller, const struct inode *inode, uint32_t flags)
 {
     uint32_t changed = (flags ^ (inode->record.flags & EXT2_FL_USER_VISIBLE)) & ~IGNORED_FLAGS;
-    if (caller->uid != 0 && (caller->uid != inode->record.uid || (changed & PROTECTING_FLAGS)))
+    if (!caller_is_root(caller) &&
+        (caller->uid != inode->record.uid || (changed & PROTECTING_FLAGS)))
         return -EPERM;
     if ((changed & ~SETTABLE_FLAGS) || ((flags & DIRECTORY_FLAGS) && !S_ISDIR(inode->type)))
         return -EOPNOTSUPP;

@@ -46,7 +46,8 @@ struct fs_config {
     bool counts_overhead; /* in the size that statfs gives */
     bool ignores_acls;
     bool discards;
-    bool client_owns_times; /* the kernel's writeback cache sets mtime and ctime itself */
+    bool shares_reserved_blocks; /* with every user */
+    bool client_owns_times;      /* the kernel's writeback cache sets mtime and ctime itself */
 };
 
 struct fs_config fs_default_config(void);
@@ -55,6 +56,7 @@ struct caller {
     uid_t uid;
     gid_t gid;
     mode_t umask;
+    bool acts_as_root;  /* though what it makes is its own */
     bool drops_setid;   /* changing the contents clears the file's set-id bits */
     bool is_page_cache; /* it passes on a write that was accepted earlier */
     bool (*has_group)(const struct caller *caller, gid_t gid); /* supplementary; may be NULL */

@@ -61,6 +61,7 @@ void fs_discard_freed(struct fs *fs);
 
 /* nodes.c */
 enum space_class caller_reach(const struct fs *fs, const struct caller *caller);
+bool caller_is_root(const struct caller *caller);
 bool caller_in_group(const struct caller *caller, gid_t gid);
 /* `name` may be NULL. */
 int check_directory_change(const struct fs *fs, const struct inode *dir, const char *name);

@@ -1,6 +1,11 @@
 /* Reaching inodes by name, and letting go of them. */
 #include "fs/internal.h"
 
+bool caller_is_root(const struct caller *caller)
+{
+    return caller->uid == 0 || caller->acts_as_root;
+}
+
 bool caller_in_group(const struct caller *caller, gid_t gid)
 {
     return caller->gid == gid || (caller->has_group && caller->has_group(caller, gid));
@@ -9,7 +14,8 @@ bool caller_in_group(const struct caller *caller, gid_t gid)
 enum space_class caller_reach(const struct fs *fs, const struct caller *caller)
 {
     const struct ext2_super_block *super = fs->volume.super;
-    bool is_privileged = caller->uid == 0 || caller->uid == super->s_def_resuid ||
+    bool is_privileged = caller_is_root(caller) || fs->config.shares_reserved_blocks ||
+                         caller->uid == super->s_def_resuid ||
                          (super->s_def_resgid != 0 && caller_in_group(caller, super->s_def_resgid));
     return is_privileged ? SPACE_ROOT : SPACE_USER;
 }

@@ -51,7 +51,7 @@ int fs_listxattr(const struct caller *caller, struct inode *inode, char **names,
     for (size_t i = 0; !err && i < set.list.count; i++) {
         struct xattr_key key = set.list.items[i].key;
         const char *prefix = xattr_space_prefix(key.space);
-        if (!prefix || (key.space == XATTR_SPACE_TRUSTED && caller->uid != 0) ||
+        if (!prefix || (key.space == XATTR_SPACE_TRUSTED && !caller_is_root(caller)) ||
             (is_acl(key) && inode->table->ignores_acls))
             continue;
         size_t length = strlen(prefix) + key.name.length + 1;

@@ -5,6 +5,7 @@ static void handle_getattr(fuse_req_t req, fuse_ino_t node, struct fuse_file_inf
 {
     struct stat attributes;
     fs_getattr(inode_of(req, node), &attributes);
+    owners_show(&server_of(req)->options->owners, &attributes);
     fuse_reply_attr(req, &attributes, server_of(req)->options->attr_timeout_s);
 }
 
@@ -72,8 +73,11 @@ static void handle_setxattr(fuse_req_t req, fuse_ino_t node, const char *name, c
                             size_t bytes, int flags)
 {
     struct caller caller = caller_of(req);
-    fuse_reply_err(
-        req, -fs_setxattr(fs_of(req), &caller, inode_of(req, node), name, value, bytes, flags));
+    int err = fs_setxattr(fs_of(req), &caller, inode_of(req, node), name, value, bytes, flags);
+    /* The kernel then does not know that an ACL sets the mode. */
+    if (caller.acts_as_root)
+        refresh_attributes(req, node);
+    fuse_reply_err(req, -err);
 }
 
 static void handle_removexattr(fuse_req_t req, fuse_ino_t node, const char *name)

@@ -6,6 +6,7 @@
 #include <fcntl.h>
 #include <poll.h>
 #include <signal.h>
+#include <stdio.h>
 #include <sys/signalfd.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -49,6 +50,28 @@ void daemon_ready(int ready_fd)
     if (write(ready_fd, "", 1) != 1)
         log_line("mounted, though the command that asked for it is gone");
     close(ready_fd);
+}
+
+int daemon_create_lock_file(const char *path, char **resolved)
+{
+    int fd = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0644);
+    if (fd < 0)
+        return log_failure(-errno, "cannot create the lock file %s: %s; %s", path, strerror(errno),
+                           errno == EEXIST ? "remove it if no mount is using it"
+                                           : "check the path");
+    close(fd);
+    *resolved = realpath(path, NULL);
+    return 0;
+}
+
+int daemon_set_oom_score(long score)
+{
+    FILE *file = fopen("/proc/self/oom_score_adj", "we");
+    bool is_written = file && fprintf(file, "%ld", score) > 0;
+    if (file && fclose(file) == 0 && is_written)
+        return 0;
+    return log_failure(-errno, "cannot set oom_score_adj: %s; only root may lower it",
+                       strerror(errno));
 }
 
 int daemon_catch_signals(void)

@@ -11,6 +11,10 @@ int daemon_fork(void);
 /* `ready_fd` is -1 in the foreground. */
 void daemon_ready(int ready_fd);
 
+/* Fails if it exists. Gives a path, to free(), that holds in any folder. */
+int daemon_create_lock_file(const char *path, char **resolved);
+int daemon_set_oom_score(long score);
+
 /* Blocks the signals that we handle, for all later threads too. Returns a signalfd. */
 int daemon_catch_signals(void);
 /* Returns when the volume is unmounted, or a signal asks for that. */

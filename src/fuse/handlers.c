@@ -26,6 +26,7 @@ struct caller caller_of(fuse_req_t req)
         .uid = context->uid,
         .gid = context->gid,
         .umask = context->umask,
+        .acts_as_root = server_of(req)->options->owners.fakes_root,
         .drops_setid = current_request()->drops_setid,
         .has_group = has_group,
         .context = req,
@@ -35,10 +36,12 @@ struct caller caller_of(fuse_req_t req)
 struct fuse_entry_param entry_parameters(fuse_req_t req, const struct fs_entry *entry)
 {
     const struct options *options = server_of(req)->options;
+    struct stat shown = entry->attributes;
+    owners_show(&options->owners, &shown);
     return (struct fuse_entry_param){
         .ino = (uintptr_t)entry->inode,
         .generation = entry->generation,
-        .attr = entry->attributes,
+        .attr = shown,
         .attr_timeout = options->attr_timeout_s,
         .entry_timeout = options->entry_timeout_s,
     };
@@ -73,8 +76,11 @@ static void handle_init(void *context, struct fuse_conn_info *connection)
 {
     const struct options *options = ((struct server *)context)->options;
     unsigned wanted = FUSE_CAP_ASYNC_READ | FUSE_CAP_ASYNC_DIO | FUSE_CAP_DONT_MASK |
-                      FUSE_CAP_POSIX_ACL | FUSE_CAP_IOCTL_DIR | FUSE_CAP_READDIRPLUS |
-                      FUSE_CAP_READDIRPLUS_AUTO | FUSE_CAP_CACHE_SYMLINKS;
+                      FUSE_CAP_IOCTL_DIR | FUSE_CAP_READDIRPLUS | FUSE_CAP_READDIRPLUS_AUTO |
+                      FUSE_CAP_CACHE_SYMLINKS;
+    /* With it the kernel checks permissions, whatever the mount says. */
+    if (!options->owners.fakes_root && !options->fs.ignores_acls)
+        wanted |= FUSE_CAP_POSIX_ACL;
     if (options->fs.client_owns_times)
         wanted |= FUSE_CAP_WRITEBACK_CACHE;
     connection->want = wanted & connection->capable;

@@ -19,10 +19,9 @@ static inline struct fs *fs_of(fuse_req_t req)
     return server_of(req)->fs;
 }
 
-/* A node's id is its inode's address, which the kernel's lookups keep valid. */
 static inline struct inode *inode_of(fuse_req_t req, fuse_ino_t node)
 {
-    return node == FUSE_ROOT_ID ? fs_root(fs_of(req)) : (struct inode *)(uintptr_t)node;
+    return server_inode(server_of(req), node);
 }
 
 struct caller caller_of(fuse_req_t req);

@@ -1,4 +1,4 @@
-/* ioctls: those of aiosctl, lsattr and chattr. */
+/* ioctls: those of aiosctl, lsattr, chattr and fstrim. */
 #include "fuse/control.h"
 #include "fuse/handlers.h"
 
@@ -22,10 +22,28 @@ static void reply_synced(fuse_req_t req)
     fuse_reply_ioctl(req, 0, &reply, sizeof(reply));
 }
 
-static void handle_control(fuse_req_t req, unsigned command)
+static bool is_from_our_master(fuse_req_t req)
 {
     uid_t uid = fuse_req_ctx(req)->uid;
-    if (uid != 0 && uid != getuid())
+    return uid == 0 || uid == getuid();
+}
+
+static void trim(fuse_req_t req, struct fstrim_range range)
+{
+    uint64_t trimmed = 0;
+    int err = is_from_our_master(req)
+                  ? fs_trim(fs_of(req), range.start, range.len, range.minlen, &trimmed)
+                  : -EPERM;
+    range.len = trimmed;
+    if (err)
+        fuse_reply_err(req, -err);
+    else
+        fuse_reply_ioctl(req, 0, &range, sizeof(range));
+}
+
+static void handle_control(fuse_req_t req, unsigned command)
+{
+    if (!is_from_our_master(req))
         fuse_reply_err(req, EPERM);
     else if (command == CONTROL_SYNC)
         reply_synced(req);
@@ -95,6 +113,8 @@ static void handle_ioctl(fuse_req_t req, fuse_ino_t node, unsigned command, void
         set_flags(req, node, *(const uint32_t *)input);
     else if (command == FS_IOC_FSSETXATTR && input_bytes >= sizeof(struct fsxattr))
         set_extended(req, node, input);
+    else if (command == FITRIM && input_bytes >= sizeof(struct fstrim_range))
+        trim(req, *(const struct fstrim_range *)input);
     else
         fuse_reply_err(req, ENOTTY);
 }

@@ -1,17 +1,15 @@
 /* aiosfs: mounts a volume, serves it, and leaves it clean. */
 #include "base/log.h"
 #include "fuse/daemon.h"
+#include "fuse/source.h"
 
 #include <fcntl.h>
 #include <unistd.h>
 
-static int open_source(void *argument)
+static int open_device(void *argument)
 {
     struct server *server = argument;
-    const struct options *options = server->options;
-    struct fs_verdict verdict;
-    int err = device_open(server->sched, options->source, &options->device, &server->device);
-    return err ? err : fs_probe(server->device, &verdict);
+    return source_open(server->sched, server->options, &server->device);
 }
 
 static int mount_volume(void *argument)
@@ -36,7 +34,7 @@ static int serve(struct server *server, int ready_fd)
     int err = signal_fd < 0 ? signal_fd : sched_start(&server->options->sched, &server->sched);
     if (err)
         return err;
-    err = sched_call(server->sched, 0, open_source, server);
+    err = sched_call(server->sched, 0, open_device, server);
     if (!err)
         err = server_mount(server);
     if (!err)
@@ -52,6 +50,21 @@ static int serve(struct server *server, int ready_fd)
         device_close(server->device);
     sched_stop(server->sched);
     close(signal_fd);
+    return err;
+}
+
+static int serve_with_lock_file(struct server *server, int ready_fd)
+{
+    const struct options *options = server->options;
+    char *lock_path = NULL;
+    int err = options->has_oom_score ? daemon_set_oom_score(options->oom_score) : 0;
+    if (!err && options->lock_path)
+        err = daemon_create_lock_file(options->lock_path, &lock_path);
+    if (!err)
+        err = serve(server, ready_fd);
+    if (lock_path)
+        unlink(lock_path);
+    free(lock_path);
     return err;
 }
 
@@ -75,8 +88,9 @@ int main(int argc, char **argv)
         if (server_create(&server, &options) == 0) {
             int ready_fd = options.foreground ? -1 : daemon_fork();
             bool can_serve = options.foreground || ready_fd >= 0;
-            exit_code =
-                can_serve && serve(&server, ready_fd) == 0 ? EXIT_SUCCESS : EXIT_MOUNT_FAILED;
+            exit_code = can_serve && serve_with_lock_file(&server, ready_fd) == 0
+                            ? EXIT_SUCCESS
+                            : EXIT_MOUNT_FAILED;
         }
         server_destroy(&server);
     }

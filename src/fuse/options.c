@@ -1,61 +1,48 @@
 #include "fuse/options.h"
 
 #include "base/log.h"
+#include "lbio_uring/claim.h"
+#include "lbio_uring/locate.h"
 
-#include <ctype.h>
 #include <getopt.h>
 #include <sched.h>
 #include <stdio.h>
 
-#define MIN_CACHE_BYTES (8 * MIB)
-#define MAX_CACHE_BYTES (1024 * GIB)
 /* Nothing changes the volume behind the kernel's back, so its caches need never expire. */
 #define DEFAULT_TIMEOUT_S 86400.0
 
 enum {
     MAX_DEFAULT_WORKERS = 16,
-    MAX_COMMIT_INTERVAL_S = 86400,
 };
-
-const char *const POLL_WORDS[] = {[POLL_HYBRID] = "hybrid",
-                                  [POLL_OFF] = "off",
-                                  [POLL_IOPOLL] = "iopoll",
-                                  [POLL_SQPOLL] = "sqpoll",
-                                  NULL};
-const char *const COMMIT_MODE_WORDS[] = {
-    [COMMIT_AUTO] = "auto", [COMMIT_OVERLAP] = "overlap", [COMMIT_SERIAL] = "serial", NULL};
-const char *const DATA_MODE_WORDS[] = {
-    [DATA_ORDERED] = "ordered", [DATA_JOURNAL] = "journal", NULL};
-const char *const TRANSPORT_WORDS[] = {
-    [TRANSPORT_AUTO] = "auto", [TRANSPORT_DEV] = "dev", [TRANSPORT_URING] = "uring", NULL};
-static const char *const BACKEND_WORDS[] = {[BACKEND_AUTO] = "auto",
-                                            [BACKEND_NVME] = "nvme",
-                                            [BACKEND_URING] = "uring",
-                                            [BACKEND_SYNC] = "sync",
-                                            NULL};
-static const char *const ERROR_WORDS[] = {[ERRORS_REMOUNT_RO] = "remount-ro",
-                                          [ERRORS_CONTINUE] = "continue",
-                                          [ERRORS_PANIC] = "panic",
-                                          NULL};
-static const char *const SWITCH_WORDS[] = {"off", "on", NULL};
 
 static const char USAGE[] =
     "usage: aiosfs SOURCE MOUNTPOINT [-f] [-o OPTIONS]\n"
     "\n"
-    "Mounts the ext4 volume in SOURCE: an image, a block device or /dev/ngXnY.\n"
+    "Mounts the ext2, ext3 or ext4 volume in SOURCE: an image, a block device, /dev/ngXnY,\n"
+    "LABEL=NAME or UUID=ID.\n"
     "\n"
     "  -f                   stay in the foreground\n"
+    "  -s                   use one worker\n"
+    "  -d                   trace requests, in the foreground\n"
     "  -h, --help           show this\n"
     "  -V, --version        show the version\n"
     "\n"
     "Options, with the default first:\n"
     "  rw, ro               ro never writes to SOURCE\n"
     "  kernel               allow_other,default_permissions,suid,dev\n"
+    "  fakeroot             check no permissions\n"
+    "  uid=N, gid=N         show everything with this owner\n"
+    "  umask=MASK           show everything with this mode\n"
+    "  partition=N          of a whole disk; or offset=BYTES\n"
+    "  norecovery           do not replay the journal; a dirty volume is then read-only\n"
+    "  discard              give freed space back to SOURCE\n"
+    "  directio             bypass the host's cache for an image\n"
+    "  lockfile=PATH        exists until the last write is done\n"
     "  cache_size=128M      at least 8M\n"
     "  commit=5             the most seconds between commits\n"
     "  workers=N            one for each CPU, up to 16\n"
     "  writeback_cache      let the kernel gather small writes\n"
-    "  relatime, noatime, strictatime, nodiratime\n"
+    "  relatime, noatime, strictatime, nodiratime, noacl, minixdf\n"
     "  data=ordered|journal\n"
     "  errors=remount-ro|continue|panic\n"
     "  transport=auto|dev|uring\n"
@@ -64,180 +51,6 @@ static const char USAGE[] =
     "  poll=hybrid|off|iopoll|sqpoll\n"
     "  preload=on|off, pool=on|off, fixedbufs=on|off, lazy_insert=on|off\n"
     "  and FUSE's own, such as allow_other, auto_unmount and fsname=NAME\n";
-
-/* One `name` or `name=value` from -o, tried against each option in turn. */
-struct word {
-    const char *text;
-    bool is_known;
-    bool is_bad;
-};
-
-static bool is_flag(struct word *word, const char *name)
-{
-    bool matches = strcmp(word->text, name) == 0;
-    word->is_known |= matches;
-    return matches;
-}
-
-static const char *value_of(struct word *word, const char *name)
-{
-    size_t length = strlen(name);
-    if (strncmp(word->text, name, length) != 0 || !strchr("=", word->text[length]))
-        return NULL;
-    word->is_known = true;
-    return word->text + length + (word->text[length] == '=');
-}
-
-static void reject(struct word *word, const char *expected)
-{
-    log_line("bad option %s; it takes %s", word->text, expected);
-    word->is_bad = true;
-}
-
-static int choice(struct word *word, const char *name, const char *const *choices, int current)
-{
-    const char *value = value_of(word, name);
-    if (!value)
-        return current;
-    char expected[128] = "";
-    for (int i = 0; choices[i]; i++) {
-        if (strcmp(value, choices[i]) == 0)
-            return i;
-        size_t used = strlen(expected);
-        snprintf(expected + used, sizeof(expected) - used, "%s%s", i ? " or " : "", choices[i]);
-    }
-    reject(word, expected);
-    return current;
-}
-
-struct range {
-    uint64_t least;
-    uint64_t most;
-    const char *description;
-    bool takes_suffix;
-};
-
-static uint64_t number(struct word *word, const char *name, struct range range, uint64_t current)
-{
-    static const char suffixes[] = "KMG";
-    const char *value = value_of(word, name);
-    if (!value)
-        return current;
-    char *end;
-    uint64_t parsed = strtoull(value, &end, 10);
-    const char *suffix = range.takes_suffix && *end ? strchr(suffixes, toupper(*end)) : NULL;
-    unsigned shift = suffix ? 10 * (suffix - suffixes + 1) : 0;
-    if (isdigit(*value) && end[suffix != NULL] == '\0' && parsed <= range.most >> shift &&
-        parsed << shift >= range.least)
-        return parsed << shift;
-    reject(word, range.description);
-    return current;
-}
-
-static void seconds(struct word *word, const char *name, double *field)
-{
-    const char *value = value_of(word, name);
-    if (!value)
-        return;
-    char *end;
-    *field = strtod(value, &end);
-    if (!isdigit(*value) || *end != '\0')
-        reject(word, "a number of seconds");
-}
-
-static void parse_tuning(struct word *word, struct options *options)
-{
-    struct fs_config *fs = &options->fs;
-    struct cache_config *cache = &fs->cache;
-    options->transport = choice(word, "transport", TRANSPORT_WORDS, options->transport);
-    options->device.backend = choice(word, "backend", BACKEND_WORDS, options->device.backend);
-    options->sched.poll = choice(word, "poll", POLL_WORDS, options->sched.poll);
-    fs->commit_mode = choice(word, "commit_mode", COMMIT_MODE_WORDS, fs->commit_mode);
-    fs->data_mode = choice(word, "data", DATA_MODE_WORDS, fs->data_mode);
-    fs->errors = choice(word, "errors", ERROR_WORDS, fs->errors);
-    fs->preload = choice(word, "preload", SWITCH_WORDS, fs->preload);
-    cache->use_pool = choice(word, "pool", SWITCH_WORDS, cache->use_pool);
-    cache->use_fixed_buffers = choice(word, "fixedbufs", SWITCH_WORDS, cache->use_fixed_buffers);
-    cache->lazy_insert = choice(word, "lazy_insert", SWITCH_WORDS, cache->lazy_insert);
-
-    struct range size = {MIN_CACHE_BYTES, MAX_CACHE_BYTES, "a size from 8M to 1024G", true};
-    struct range workers = {1, MAX_WORKERS, "a number from 1 to 256", false};
-    struct range interval = {0, MAX_COMMIT_INTERVAL_S, "whole seconds, up to 86400", false};
-    cache->bytes = number(word, "cache_size", size, cache->bytes);
-    options->sched.workers = number(word, "workers", workers, options->sched.workers);
-    fs->commit_interval_s = number(word, "commit", interval, fs->commit_interval_s);
-    if (fs->commit_interval_s == 0)
-        fs->commit_interval_s = fs_default_config().commit_interval_s;
-    seconds(word, "attr_timeout", &options->attr_timeout_s);
-    seconds(word, "entry_timeout", &options->entry_timeout_s);
-    seconds(word, "negative_timeout", &options->negative_timeout_s);
-}
-
-static void parse_flags(struct word *word, struct options *options)
-{
-    struct fs_config *fs = &options->fs;
-    if (is_flag(word, "relatime") || is_flag(word, "atime") || is_flag(word, "nostrictatime"))
-        fs->atime = ATIME_RELATIVE;
-    if (is_flag(word, "noatime"))
-        fs->atime = ATIME_NEVER;
-    if (is_flag(word, "strictatime") || is_flag(word, "norelatime"))
-        fs->atime = ATIME_STRICT;
-    if (is_flag(word, "nodiratime") || is_flag(word, "diratime"))
-        fs->skips_directory_atime = word->text[0] == 'n';
-    if (is_flag(word, "writeback_cache") || is_flag(word, "no_writeback_cache"))
-        fs->client_owns_times = word->text[0] != 'n';
-    if (is_flag(word, "kernel"))
-        fuse_opt_add_arg(&options->fuse, "-oallow_other,suid,dev");
-    /* Common in fstab lines, and always so here. */
-    is_flag(word, "defaults");
-    is_flag(word, "acl");
-    is_flag(word, "user_xattr");
-}
-
-/* These matter to us as well as to the kernel's mount. */
-static void observe_fuse_option(struct word *word, struct options *options)
-{
-    if (is_flag(word, "ro") || is_flag(word, "rw"))
-        options->device.read_only = word->text[1] == 'o';
-    if (is_flag(word, "dirsync") || is_flag(word, "sync"))
-        options->fs.syncs_directories = true;
-    if (is_flag(word, "debug"))
-        options->foreground = true;
-    struct range bytes = {4096, UINT32_MAX, "a number of bytes, at least 4096", false};
-    options->max_read = number(word, "max_read", bytes, options->max_read);
-}
-
-static void pass_to_fuse(struct options *options, const char *option)
-{
-    char *escaped = NULL;
-    fuse_opt_add_opt_escaped(&escaped, option);
-    fuse_opt_add_arg(&options->fuse, "-o");
-    fuse_opt_add_arg(&options->fuse, escaped);
-    free(escaped);
-}
-
-static int take_option(void *context, const char *text, int key UNUSED,
-                       struct fuse_args *rest UNUSED)
-{
-    struct options *options = context;
-    struct word word = {.text = text};
-    parse_tuning(&word, options);
-    parse_flags(&word, options);
-    if (!word.is_known) {
-        observe_fuse_option(&word, options);
-        pass_to_fuse(options, text);
-    }
-    return word.is_bad ? -1 : 0;
-}
-
-/* libfuse splits the list, since it knows how commas are escaped. */
-static bool parse_option_list(char *list, struct options *options)
-{
-    struct fuse_args args = FUSE_ARGS_INIT(3, ((char *[]){"aiosfs", "-o", list, NULL}));
-    int result = *list ? fuse_opt_parse(&args, options, NULL, take_option) : 0;
-    fuse_opt_free_args(&args);
-    return result == 0;
-}
 
 static unsigned default_workers(void)
 {
@@ -248,61 +61,106 @@ static unsigned default_workers(void)
 }
 
 /* Absolute if it exists, since the daemon leaves its directory. */
-static char *resolve(const char *path)
+static char *resolve_mountpoint(const char *path)
 {
-    char *resolved = realpath(path, NULL);
+    char *resolved = descriptor_named_by(path) < 0 ? realpath(path, NULL) : NULL;
     return resolved ? resolved : must_strdup(path);
 }
 
-/* In front, so that the user's own fsname= wins. */
-static void name_the_mount(struct options *options)
+static void add_our_fuse_options(struct options *options)
 {
     char name[PATH_MAX + 16];
-    char *list = must_strdup("-osubtype=aiosfs,default_permissions");
+    char *list = must_strdup("-osubtype=aiosfs");
     snprintf(name, sizeof(name), "fsname=%s", options->source);
     fuse_opt_add_opt_escaped(&list, name);
     if (options->fs.atime == ATIME_NEVER)
         fuse_opt_add_opt(&list, "noatime");
+    if (!options->owners.fakes_root)
+        fuse_opt_add_opt(&list, "default_permissions");
+    /* In front, so that the user's own fsname= wins. */
     fuse_opt_insert_arg(&options->fuse, 1, list);
     free(list);
+    /* Last, since under fakeroot anyone can make a set-uid program. */
+    if (options->owners.fakes_root)
+        fuse_opt_add_arg(&options->fuse, "-onosuid,nodev");
+}
+
+/* Apptainer gives the offset only to a library that it preloads, and that cannot see our I/O. */
+static bool take_preload_offset(const char *source, struct options *options)
+{
+    const char *file = getenv("OFFSETPRELOAD_FILE");
+    const char *offset = getenv("OFFSETPRELOAD_OFFSET");
+    if (!file || !offset || strcmp(file, source) != 0 || options->device.has_offset ||
+        options->device.partition)
+        return true;
+    char option[64];
+    snprintf(option, sizeof(option), "offset=%s", offset);
+    return options_parse_list(option, options);
+}
+
+static bool parse_flags(int argc, char **argv, struct options *options, int *exit_code)
+{
+    static const struct option long_options[] = {{"help", no_argument, NULL, 'h'},
+                                                 {"helpfull", no_argument, NULL, 'h'},
+                                                 {"version", no_argument, NULL, 'V'},
+                                                 {0}};
+    opterr = 0;
+    for (int letter; (letter = getopt_long(argc, argv, ":fdsho:V", long_options, NULL)) != -1;) {
+        if (letter == 'h' || letter == 'V') {
+            fputs(letter == 'h' ? USAGE : "aiosfs " AIOSFS_VERSION "\n", stdout);
+            *exit_code = letter == 'h' && options->acts_as_fuse2fs ? EXIT_USAGE : EXIT_SUCCESS;
+            return false;
+        }
+        if (letter == '?' || letter == ':')
+            return log_failure(false, "%s %s; see aiosfs --help",
+                               letter == ':' ? "no value for" : "unknown option",
+                               optopt ? (char[]){'-', (char)optopt, '\0'} : argv[optind - 1]);
+        options->foreground |= letter == 'f';
+        if (letter == 's')
+            options->sched.workers = 1;
+        if ((letter == 'o' || letter == 'd') &&
+            !options_parse_list(letter == 'o' ? optarg : "debug", options))
+            return false;
+    }
+    if (argc - optind != 2)
+        return log_failure(false,
+                           "usage: aiosfs SOURCE MOUNTPOINT [-f] [-o OPTIONS]; see aiosfs --help");
+    if (options->device.has_offset && options->device.partition)
+        return log_failure(false, "offset= and partition= exclude each other; give one");
+    return take_preload_offset(argv[optind], options);
 }
 
 bool options_parse(int argc, char **argv, struct options *options, int *exit_code)
 {
-    static const struct option long_options[] = {
-        {"help", no_argument, NULL, 'h'}, {"version", no_argument, NULL, 'V'}, {0}};
     *options = (struct options){
+        .acts_as_fuse2fs = strcmp(program_invocation_short_name, "fuse2fs") == 0,
+        .owners = {.uid = AS_STORED, .gid = AS_STORED, .umask = AS_STORED},
         .sched.workers = default_workers(),
+        .device.may_fall_back_to_read_only = true,
         .fs = fs_default_config(),
         .attr_timeout_s = DEFAULT_TIMEOUT_S,
         .entry_timeout_s = DEFAULT_TIMEOUT_S,
         .negative_timeout_s = DEFAULT_TIMEOUT_S,
     };
+    options->fs.shares_reserved_blocks = getenv("FUSE2FS_ALLOC_ALL_BLOCKS");
     fuse_opt_add_arg(&options->fuse, "aiosfs");
     *exit_code = EXIT_USAGE;
-    opterr = 0;
-    for (int letter; (letter = getopt_long(argc, argv, ":fdho:V", long_options, NULL)) != -1;) {
-        if (letter == 'h' || letter == 'V') {
-            fputs(letter == 'h' ? USAGE : "aiosfs " AIOSFS_VERSION "\n", stdout);
-            *exit_code = EXIT_SUCCESS;
-            return false;
-        }
-        if (letter == '?' || letter == ':') {
-            log_line("%s %s; see aiosfs --help", letter == ':' ? "no value for" : "unknown option",
-                     optopt ? (char[]){'-', (char)optopt, '\0'} : argv[optind - 1]);
-            return false;
-        }
-        options->foreground |= letter == 'f';
-        if (letter != 'f' && !parse_option_list(letter == 'o' ? optarg : "debug", options))
-            return false;
-    }
-    if (argc - optind != 2) {
-        log_line("usage: aiosfs SOURCE MOUNTPOINT [-f] [-o OPTIONS]; see aiosfs --help");
+    if (!parse_flags(argc, argv, options, exit_code))
+        return false;
+
+    const char *log_path = getenv("FUSE2FS_LOGFILE");
+    if (log_path && log_to_file(log_path) != 0) {
+        *exit_code = EXIT_NO_LOG_FILE;
         return false;
     }
-    options->source = resolve(argv[optind]);
-    options->mountpoint = resolve(argv[optind + 1]);
-    name_the_mount(options);
+    options->source = locate_source(argv[optind]);
+    if (!options->source) {
+        *exit_code = EXIT_MOUNT_FAILED;
+        return false;
+    }
+    options->mountpoint = resolve_mountpoint(argv[optind + 1]);
+    owners_learn_namespace(&options->owners);
+    add_our_fuse_options(options);
     options->connection = fuse_parse_conn_info_opts(&options->fuse);
     return options->connection != NULL;
 }
@@ -311,6 +169,7 @@ void options_free(struct options *options)
 {
     fuse_opt_free_args(&options->fuse);
     free(options->connection);
+    free(options->lock_path);
     free(options->source);
     free(options->mountpoint);
 }

@@ -2,12 +2,14 @@
 #pragma once
 
 #include "fs/fs.h"
+#include "fuse/owners.h"
 
 #define FUSE_USE_VERSION 312
 #include <fuse_lowlevel.h>
 
 enum {
     EXIT_USAGE = 1,
+    EXIT_NO_LOG_FILE = 2,
     EXIT_MOUNT_FAILED = 32, /* as mount(8) has it */
 };
 
@@ -21,6 +23,11 @@ struct options {
     char *source;
     char *mountpoint;
     bool foreground;
+    bool acts_as_fuse2fs; /* it was called by that name */
+    char *lock_path;
+    bool has_oom_score;
+    long oom_score;
+    struct owners owners;
     struct sched_config sched;
     struct device_options device;
     struct fs_config fs;
@@ -41,4 +48,6 @@ extern const char *const TRANSPORT_WORDS[];
 
 /* False if the program should end with `*exit_code`. Free the options either way. */
 bool options_parse(int argc, char **argv, struct options *options, int *exit_code);
+/* mount_options.c: the argument of one -o. */
+bool options_parse_list(char *list, struct options *options);
 void options_free(struct options *options);

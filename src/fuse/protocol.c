@@ -25,7 +25,7 @@ struct statx_reply {
 static void note_offer(struct server *server, const struct fuse_init_in *offer)
 {
     uint64_t wanted = FLAGS_TO_ADD;
-    if (server->options->transport != TRANSPORT_DEV &&
+    if (server->options->transport != TRANSPORT_DEV && !server->sched->ring_error &&
         ring_transport_is_possible(server->options->sched.workers))
         wanted |= FLAG_OVER_IO_URING;
     uint64_t offered = join_halves(offer->flags, offer->flags & FUSE_INIT_EXT ? offer->flags2 : 0);
@@ -62,10 +62,11 @@ static struct statx_timestamp statx_time(struct timespec time)
     return (struct statx_timestamp){.tv_sec = time.tv_sec, .tv_nsec = time.tv_nsec};
 }
 
-static struct statx statx_of(struct inode *inode)
+static struct statx statx_of(const struct server *server, struct inode *inode)
 {
     struct stat plain;
     fs_getattr(inode, &plain);
+    owners_show(&server->options->owners, &plain);
     bool has_birth = inode->record.birth.tv_nsec != UTIME_OMIT;
     return (struct statx){
         .stx_mask = STATX_BASIC_STATS | (has_birth ? STATX_BTIME : 0),
@@ -89,10 +90,7 @@ static struct statx statx_of(struct inode *inode)
 /* The kernel sends this in place of GETATTR when a program asks for the birth time. */
 static void answer_statx(struct server *server, const struct fuse_in_header *request)
 {
-    struct inode *inode = request->nodeid == FUSE_ROOT_ID
-                              ? fs_root(server->fs)
-                              : (struct inode *)(uintptr_t)request->nodeid;
-    struct statx_reply reply = {.status = statx_of(inode)};
+    struct statx_reply reply = {.status = statx_of(server, server_inode(server, request->nodeid))};
     /* The option has no upper limit. */
     double valid_s = server->options->attr_timeout_s;
     if (valid_s > UINT32_MAX)
@@ -147,6 +145,10 @@ bool protocol_prepare(struct server *server, uint8_t **message, size_t *bytes,
     default:
         break;
     }
+    /* Root too loses those bits by a change of owner, but by nothing else. */
+    if (server->options->owners.fakes_root)
+        request->drops_setid &= header->opcode == FUSE_SETATTR &&
+                                (((struct fuse_setattr_in *)body)->valid & (FATTR_UID | FATTR_GID));
     return true;
 }
 

@@ -4,6 +4,7 @@
 #include "base/log.h"
 #include "base/sanitizers.h"
 #include "fuse/handlers.h"
+#include "lbio_uring/claim.h"
 
 #include <fcntl.h>
 #include <stdio.h>
@@ -32,20 +33,34 @@ static void on_libfuse_log(enum fuse_log_level level, const char *format, va_lis
     snprintf(complaint + used, sizeof(complaint) - used, "%s", text);
 }
 
-int server_create(struct server *server, struct options *options)
+/* From a copy of the arguments, since libfuse uses them up. */
+static int make_session(struct server *server, bool read_only)
 {
-    *server = (struct server){.options = options, .fuse_fd = -1, .ended_fd = -1};
-    fuse_set_log_func(on_libfuse_log);
     struct fuse_lowlevel_ops handlers = {0};
     add_name_handlers(&handlers);
     add_attribute_handlers(&handlers);
     add_file_handlers(&handlers);
     add_ioctl_handlers(&handlers);
     add_volume_handlers(&handlers);
-    server->session = fuse_session_new(&options->fuse, &handlers, sizeof(handlers), server);
-    if (!server->session)
-        return log_failure(-EINVAL, "%s; see aiosfs --help", complaint);
+    struct fuse_args arguments = FUSE_ARGS_INIT(0, NULL);
+    for (int i = 0; i < server->options->fuse.argc; i++)
+        fuse_opt_add_arg(&arguments, server->options->fuse.argv[i]);
+    if (read_only)
+        fuse_opt_add_arg(&arguments, "-oro");
+    if (server->session)
+        fuse_session_destroy(server->session);
+    server->session = fuse_session_new(&arguments, &handlers, sizeof(handlers), server);
+    fuse_opt_free_args(&arguments);
+    return server->session ? 0 : log_failure(-EINVAL, "%s; see aiosfs --help", complaint);
+}
 
+int server_create(struct server *server, struct options *options)
+{
+    *server = (struct server){.options = options, .fuse_fd = -1, .ended_fd = -1};
+    fuse_set_log_func(on_libfuse_log);
+    int err = make_session(server, false);
+    if (err)
+        return err;
     server->stations = must_zalloc(options->sched.workers * sizeof(struct station));
     server->ended_fd = eventfd(0, EFD_CLOEXEC);
     return server->ended_fd < 0 ? log_failure(-errno, "eventfd: %s", strerror(errno)) : 0;
@@ -74,11 +89,15 @@ int server_mount(struct server *server)
     const char *mountpoint = server->options->mountpoint;
     struct stat status;
     int err = stat(mountpoint, &status) != 0 ? -errno : 0;
-    if (!err && !S_ISDIR(status.st_mode))
+    /* libfuse takes /dev/fd/N for a mount that our caller has made. */
+    if (!err && !S_ISDIR(status.st_mode) &&
+        !(S_ISCHR(status.st_mode) && descriptor_named_by(mountpoint) >= 0))
         err = -ENOTDIR;
     if (err)
         return log_failure(err, "cannot mount on %s: %s; give a directory that exists", mountpoint,
                            strerror(-err));
+    if (server->device->read_only && (err = make_session(server, true)))
+        return err;
     if (fuse_session_mount(server->session, mountpoint) != 0)
         return log_failure(-EIO,
                            "cannot mount on %s: %s; it takes /dev/fuse, and root or fusermount3",
@@ -95,7 +114,7 @@ int server_mount(struct server *server)
     if (server->options->transport == TRANSPORT_URING && !server->uses_ring)
         return log_failure(
             -EOPNOTSUPP, "this kernel does not offer FUSE over io_uring; it needs Linux 6.14 with "
-                         "fuse.enable_uring=Y, or leave out transport=uring");
+                         "fuse.enable_uring=Y and io_uring allowed, or leave out transport=uring");
     fcntl(server->fuse_fd, F_SETFL, fcntl(server->fuse_fd, F_GETFL) | O_NONBLOCK);
     return 0;
 }

@@ -47,6 +47,12 @@ static inline struct request *current_request(void)
     return fiber_self()->request;
 }
 
+/* A node's id is its inode's address, which the kernel's lookups keep valid. */
+static inline struct inode *server_inode(const struct server *server, uint64_t node)
+{
+    return node == FUSE_ROOT_ID ? fs_root(server->fs) : (struct inode *)(uintptr_t)node;
+}
+
 /* server.c. These log why they fail. */
 int server_create(struct server *server, struct options *options);
 /* Mounts, and settles the transport. Requests wait in the kernel until server_start(). */

@@ -5,7 +5,6 @@
 #include "base/log.h"
 #include "fuse/server.h"
 
-#include <poll.h>
 #include <unistd.h>
 
 #define BUFFER_BYTES (MAX_WRITE_BYTES + REQUEST_HEADROOM_BYTES)
@@ -95,8 +94,7 @@ static void arm(struct dev_listener *listener)
         return;
     listener->is_armed = true;
     struct station *station = listener->station;
-    io_uring_prep_poll_add(ring_prepare(&station->worker->ring, &listener->readable),
-                           station->server->fuse_fd, POLLIN);
+    ring_watch(&station->worker->ring, station->server->fuse_fd, &listener->readable);
 }
 
 static bool poll_device(struct poller *poller)

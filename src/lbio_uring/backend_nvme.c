@@ -38,11 +38,28 @@ static void command_done(struct ring_op *op, int result)
     lbio_complete(request, is_status ? -EIO : result);
 }
 
+static uint64_t first_lba_of(const struct lbio *request)
+{
+    const struct device *device = request->device;
+    return device->nvme_first_lba + (device->start_bytes + request->offset) / device->lba_bytes;
+}
+
+/* The drive reads the range from the request's vectors, which a discard has no other use for. */
+static void describe_discard(struct lbio *request, struct nvme_uring_cmd *command)
+{
+    struct nvme_dsm_range range = {.nlb = request->bytes / request->device->lba_bytes,
+                                   .slba = first_lba_of(request)};
+    command->opcode = nvme_cmd_dsm;
+    command->addr = (uintptr_t)memcpy(request->vectors, &range, sizeof(range));
+    command->data_len = sizeof(range);
+    command->cdw11 = NVME_DSMGMT_AD;
+}
+
 static void describe_transfer(struct lbio *request, struct io_uring_sqe *sqe,
                               struct nvme_uring_cmd *command)
 {
     const struct device *device = request->device;
-    uint64_t lba = device->nvme_first_lba + request->offset / device->lba_bytes;
+    uint64_t lba = first_lba_of(request);
     command->opcode = request->op == IO_READ ? nvme_cmd_read : nvme_cmd_write;
     command->cdw10 = (uint32_t)lba;
     command->cdw11 = lba >> 32;
@@ -78,6 +95,8 @@ static void nvme_start(struct lbio *request)
     command->nsid = request->device->nvme_nsid;
     if (request->op == IO_FLUSH)
         command->opcode = nvme_cmd_flush;
+    else if (request->op == IO_DISCARD)
+        describe_discard(request, command);
     else
         describe_transfer(request, sqe, command);
 }
@@ -146,6 +165,7 @@ static void set_limits(struct device *device, const struct identity *identity, i
     device->has_volatile_cache = identity->controller.vwc & NVME_CTRL_VWC_PRESENT;
     device->lba_bytes = identity->lba_bytes;
     device->nvme_nsid = identity->nsid;
+    device->can_discard = identity->controller.oncs & NVME_CTRL_ONCS_DSM;
 }
 
 /* Some drives let an ordinary user identify them, and yet not read. */

@@ -17,4 +17,9 @@ int claim_block_device(struct device *device, const char *path);
  */
 int claim_after_stray_writes(struct device *device);
 
+/* N for /proc/self/fd/N and /dev/fd/N, else -1. */
+int descriptor_named_by(const char *path);
+/* Like open(), but where an inherited descriptor may not be opened anew, it is copied. Logs
+ * nothing. */
+int open_source(const char *path, int flags);
 int log_open_failure(const struct device *device, const char *path, int error);

@@ -3,7 +3,11 @@
 #include "lbio_uring/lbio.h"
 #include "lbio_uring/overlay.h"
 
+#include <sys/file.h>
 #include <unistd.h>
+
+/* Short, since some back ends hold up their worker meanwhile. */
+#define MAX_DISCARD_BYTES (64 * MIB)
 
 struct device *device_create(struct sched *sched, const char *path)
 {
@@ -25,8 +29,11 @@ void device_close(struct device *device)
         device->backend->close(device);
     if (device->fd >= 0)
         close(device->fd);
-    for (unsigned i = 0; i < device->claim_count; i++)
+    for (unsigned i = 0; i < device->claim_count; i++) {
+        /* An inherited descriptor would keep its lock for as long as its giver has it. */
+        flock(device->claim_fds[i], LOCK_UN);
         close(device->claim_fds[i]);
+    }
     overlay_destroy(device->overlay);
     free(device->queues);
     free(device->path);
@@ -93,6 +100,14 @@ int device_read(struct device *device, uint64_t offset, void *buffer, size_t byt
 int device_write_fua(struct device *device, uint64_t offset, const void *buffer, size_t bytes)
 {
     return transfer(device, IO_WRITE_FUA, offset, buffer, bytes);
+}
+
+int device_discard(struct device *device, uint64_t offset, uint64_t bytes)
+{
+    int err = 0;
+    for (uint64_t done = 0; !err && done < bytes; done += MAX_DISCARD_BYTES)
+        err = lbio_discard(device, offset + done, min_u64(bytes - done, MAX_DISCARD_BYTES));
+    return device->can_discard ? err : -EOPNOTSUPP;
 }
 
 uint64_t device_flush_ticket(struct device *device)

@@ -42,6 +42,15 @@ struct device {
     uint32_t max_segments;
     bool has_volatile_cache;
     bool read_only;
+    atomic_bool can_discard;
+    bool is_image;
+    uint64_t start_bytes; /* of the volume, within what was opened */
+    unsigned partition;   /* that those two came from, or 0 */
+
+    /* For those who only look. */
+    bool only_looks;
+    bool is_in_use;
+    const char *why_no_passthrough; /* on an NVMe drive */
 
     int fd;
     int claim_fds[MAX_CLAIMS]; /* see claim.h */
@@ -65,6 +74,12 @@ struct device {
 struct device_options {
     enum backend_kind backend;
     bool read_only;
+    bool may_fall_back_to_read_only; /* if the source cannot be written */
+    bool direct_io;                  /* on an image too */
+    bool only_looks;                 /* a source that is in use is then no failure */
+    bool has_offset;
+    uint64_t offset_bytes;
+    unsigned partition; /* 0 to look for the only ext volume */
 };
 
 /* Opens and claims an image, a block device or an NVMe namespace. Logs why it cannot. */
@@ -81,6 +96,9 @@ void device_unregister_memory(struct device *device);
 int device_read(struct device *device, uint64_t offset, void *buffer, size_t bytes);
 /* Durable on return, but says nothing about any other write. */
 int device_write_fua(struct device *device, uint64_t offset, const void *buffer, size_t bytes);
+
+/* The range's contents are undefined afterwards. */
+int device_discard(struct device *device, uint64_t offset, uint64_t bytes);
 
 /*
  * A FLUSH covers only writes that completed before it was sent. A ticket taken after a write's

@@ -87,6 +87,8 @@ static void count_request(const struct lbio *request)
         COUNT(device_read_bytes, request->bytes);
     } else if (request->op == IO_FLUSH) {
         COUNT(device_flushes, 1);
+    } else if (request->op == IO_DISCARD) {
+        COUNT(device_discarded_bytes, request->bytes);
     } else {
         COUNT(device_writes, 1);
         COUNT(device_fua_writes, request->op == IO_WRITE_FUA);
@@ -202,9 +204,18 @@ int lbio_flush(struct device *device)
     return io_batch_wait(&batch);
 }
 
+int lbio_discard(struct device *device, uint64_t offset, uint32_t bytes)
+{
+    struct io_batch batch;
+    io_batch_begin(&batch, device, IO_DISCARD);
+    begin_request(&batch, offset);
+    batch.growing->bytes = bytes;
+    return io_batch_wait(&batch);
+}
+
 static void log_request_failure(const struct lbio *request, int error)
 {
-    static const char *const verbs[] = {"read", "write", "write", "flush"};
+    static const char *const verbs[] = {"read", "write", "write", "flush", "discard"};
     COUNT(device_errors, 1);
     if (log_allowed())
         log_line("%s: cannot %s %" PRIu32 " bytes at offset %" PRIu64 ": %s", request->device->path,
@@ -214,6 +225,8 @@ static void log_request_failure(const struct lbio *request, int error)
 void lbio_complete(struct lbio *request, int error)
 {
     struct io_batch *batch = request->batch;
+    if (error == -EOPNOTSUPP && request->op == IO_DISCARD)
+        request->device->can_discard = false;
     if (error) {
         log_request_failure(request, error);
         batch->error = -EIO;
@@ -255,9 +268,9 @@ int lbio_fixed_buffer(const struct lbio *request)
 struct io_uring_sqe *lbio_prepare_entry(struct lbio *request, void (*done)(struct ring_op *, int))
 {
     struct worker *worker = worker_self();
-    /* The block layer cannot poll for a FLUSH, and may turn FUA into one. */
-    bool needs_interrupt = worker->sched->config.poll == POLL_IOPOLL &&
-                           (request->op == IO_FLUSH || request->op == IO_WRITE_FUA);
+    /* The block layer cannot poll for a FLUSH or a discard, and may turn FUA into a FLUSH. */
+    bool needs_interrupt = worker->sched->config.poll == POLL_IOPOLL && request->op != IO_READ &&
+                           request->op != IO_WRITE;
     bool is_polled = worker->polled_ring && !needs_interrupt;
     COUNT(device_polled_commands, is_polled);
     request->ring_op.done = done;

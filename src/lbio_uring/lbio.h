@@ -25,6 +25,7 @@ enum io_op {
     IO_WRITE,
     IO_WRITE_FUA,
     IO_FLUSH,
+    IO_DISCARD,
 };
 
 struct io_batch {
@@ -64,6 +65,7 @@ void io_batch_detach(struct io_batch *batch, void (*on_done)(struct io_batch *ba
 /* For device.c and the back ends. */
 struct lbio_queue *lbio_queues_create(unsigned workers);
 int lbio_flush(struct device *device);
+int lbio_discard(struct device *device, uint64_t offset, uint32_t bytes);
 void lbio_complete(struct lbio *request, int error);
 /* Starts the request again, unless it has had its share of tries. */
 bool lbio_retry(struct lbio *request);

@@ -2,6 +2,7 @@
 #include "base/log.h"
 #include "lbio_uring/backends.h"
 #include "lbio_uring/claim.h"
+#include "lbio_uring/locate.h"
 #include "lbio_uring/sysfs.h"
 
 #include <fcntl.h>
@@ -10,16 +11,20 @@
 #include <sys/ioctl.h>
 #include <sys/utsname.h>
 #include <sys/vfs.h>
+#include <unistd.h>
 
 enum {
-    MAX_LBA_BYTES = 4096
+    MIN_LBA_BYTES = 512,
+    MAX_LBA_BYTES = 4096,
 };
 
 static int open_for_io(struct device *device, const char *path, int flags, enum backend_kind kind)
 {
-    device->fd = open(path, (device->read_only ? O_RDONLY : O_RDWR) | O_CLOEXEC | flags);
+    device->fd = open_source(path, (device->read_only ? O_RDONLY : O_RDWR) | flags);
+    if (device->fd == -EINVAL && device->is_image)
+        return log_failure(-EINVAL, "%s cannot be opened for direct I/O; leave out directio", path);
     if (device->fd < 0)
-        return log_open_failure(device, path, -errno);
+        return log_open_failure(device, path, device->fd);
     device->backend = kind == BACKEND_SYNC ? &sync_backend : &uring_backend;
     return 0;
 }
@@ -30,9 +35,21 @@ static int refuse_passthrough(const struct device *device)
                        device->path);
 }
 
-/* Through the host's page cache, as a loop device does, so any block size works on any host. */
-static int open_image(struct device *device, const struct stat *status, enum backend_kind kind)
+static uint32_t direct_alignment(int fd)
 {
+    struct statx status;
+    bool is_told = statx(fd, "", AT_EMPTY_PATH, STATX_DIOALIGN, &status) == 0 &&
+                   (status.stx_mask & STATX_DIOALIGN);
+    return is_told ? max_u64(max_u64(status.stx_dio_offset_align, status.stx_dio_mem_align),
+                             MIN_LBA_BYTES)
+                   : MIN_LBA_BYTES;
+}
+
+/* Through the host's page cache, as a loop device does, so any block size works on any host. */
+static int open_image(struct device *device, const struct stat *status,
+                      const struct device_options *options)
+{
+    enum backend_kind kind = options->backend;
     if (kind == BACKEND_NVME)
         return refuse_passthrough(device);
     struct statfs host;
@@ -40,7 +57,13 @@ static int open_image(struct device *device, const struct stat *status, enum bac
         statfs(device->path, &host) == 0 && host.f_type == TMPFS_MAGIC)
         kind = BACKEND_SYNC;
     device->size_bytes = status->st_size;
-    int err = open_for_io(device, device->path, 0, kind);
+    device->is_image = device->can_discard = true;
+    int err = open_for_io(device, device->path, options->direct_io ? O_DIRECT : 0, kind);
+    if (!err && options->direct_io)
+        device->lba_bytes = direct_alignment(device->fd);
+    if (device->lba_bytes > MAX_LBA_BYTES)
+        return log_failure(-EINVAL, "%s allows direct I/O only in large pieces; leave out directio",
+                           device->path);
     return err ? err : claim_image(device);
 }
 
@@ -58,6 +81,7 @@ static int measure_block_device(struct device *device, const char *path)
         return log_failure(-EOPNOTSUPP, "%s has %d-byte sectors; use a device with at most %d",
                            path, lba_bytes, MAX_LBA_BYTES);
     device->lba_bytes = lba_bytes;
+    device->can_discard = sysfs_queue_number(fd, "discard_max_bytes", 0) > 0;
     return 0;
 }
 
@@ -85,20 +109,39 @@ static int open_block_device(struct device *device, const char *path, const char
     if (err && insists)
         return log_failure(err, "cannot use passthrough on %s: %s; try %s with backend=uring",
                            ng_path, why, path);
+    device->why_no_passthrough = err ? why : NULL;
     return err ? open_for_io(device, path, O_DIRECT, kind) : 0;
 }
 
-static int open_by_type(struct device *device, enum backend_kind kind)
+static bool is_write_protected(const char *path)
 {
+    struct stat status;
+    if (stat(path, &status) != 0 || !(S_ISREG(status.st_mode) || S_ISBLK(status.st_mode)))
+        return false;
+    int fd = open_source(path, O_RDWR);
+    int is_read_only = fd == -EACCES || fd == -EPERM || fd == -EROFS;
+    if (fd >= 0 && S_ISBLK(status.st_mode))
+        ioctl(fd, BLKROGET, &is_read_only);
+    if (fd >= 0)
+        close(fd);
+    return is_read_only;
+}
+
+static int open_by_type(struct device *device, const struct device_options *options)
+{
+    enum backend_kind kind = options->backend;
     struct stat status;
     char sibling[PATH_MAX];
     if (stat(device->path, &status) != 0)
         return log_open_failure(device, device->path, -errno);
+    bool is_namespace = S_ISCHR(status.st_mode) && sysfs_block_sibling(status.st_rdev, sibling);
+    if (options->may_fall_back_to_read_only && !device->read_only)
+        device->read_only = is_write_protected(is_namespace ? sibling : device->path);
     if (S_ISREG(status.st_mode))
-        return open_image(device, &status, kind);
+        return open_image(device, &status, options);
     if (S_ISBLK(status.st_mode))
         return open_block_device(device, device->path, NULL, kind);
-    if (S_ISCHR(status.st_mode) && sysfs_block_sibling(status.st_rdev, sibling))
+    if (is_namespace)
         return open_block_device(device, sibling, device->path, kind);
     return log_failure(-ENOTBLK,
                        "%s is not an ext4 volume; give an image, a block device or /dev/ngXnY",
@@ -140,9 +183,20 @@ static int check_poll_mode(const struct device *device)
 int device_open(struct sched *sched, const char *path, const struct device_options *options,
                 struct device **opened)
 {
+    struct device_options possible = *options;
+    if (sched->ring_error &&
+        (options->backend == BACKEND_NVME || options->backend == BACKEND_URING))
+        return log_failure(sched->ring_error, "the kernel refuses io_uring: %s; leave out backend=",
+                           strerror(-sched->ring_error));
+    if (sched->ring_error)
+        possible.backend = BACKEND_SYNC;
+
     struct device *device = device_create(sched, path);
     device->read_only = options->read_only;
-    int err = open_by_type(device, options->backend);
+    device->only_looks = options->only_looks;
+    int err = open_by_type(device, &possible);
+    if (!err)
+        err = locate_volume(device, options);
     if (!err)
         err = check_poll_mode(device);
     if (!err)

@@ -1,5 +1,6 @@
 #include "sched/ring.h"
 
+#include <poll.h>
 #include <unistd.h>
 
 #define SQE_BYTES 128
@@ -35,6 +36,11 @@ int ring_open(struct ring *ring)
     return err == -EINVAL ? setup(ring, (struct io_uring_params){.flags = flags}) : err;
 }
 
+void ring_open_plain(struct ring *ring)
+{
+    ring->is_plain = true;
+}
+
 int ring_open_iopoll(struct ring *ring)
 {
     return setup(ring, (struct io_uring_params){.flags = IORING_SETUP_IOPOLL});
@@ -52,7 +58,8 @@ int ring_open_sqpoll(struct ring *ring, const struct ring *sibling)
 
 void ring_close(struct ring *ring)
 {
-    io_uring_queue_exit(&ring->uring);
+    if (!ring->is_plain)
+        io_uring_queue_exit(&ring->uring);
 }
 
 struct io_uring_sqe *ring_prepare(struct ring *ring, struct ring_op *op)
@@ -69,10 +76,20 @@ struct io_uring_sqe *ring_prepare(struct ring *ring, struct ring_op *op)
     return sqe;
 }
 
+void ring_watch(struct ring *ring, int fd, struct ring_op *op)
+{
+    if (!ring->is_plain) {
+        io_uring_prep_poll_add(ring_prepare(ring, op), fd, POLLIN);
+        return;
+    }
+    ASSERT(ring->watch_count < RING_MAX_WATCHES);
+    ring->watches[ring->watch_count++] = (struct ring_watch){fd, op};
+}
+
 /* Entries that a failed submit leaves behind stay queued for the next one. */
 void ring_submit(struct ring *ring)
 {
-    if (io_uring_sq_ready(&ring->uring) > 0)
+    if (!ring->is_plain && io_uring_sq_ready(&ring->uring) > 0)
         io_uring_submit(&ring->uring);
 }
 
@@ -86,7 +103,7 @@ unsigned ring_reap(struct ring *ring)
     ring_submit(ring);
     unsigned reaped = 0;
     struct io_uring_cqe *cqe;
-    while (io_uring_peek_cqe(&ring->uring, &cqe) == 0) {
+    while (!ring->is_plain && io_uring_peek_cqe(&ring->uring, &cqe) == 0) {
         unsigned slot = cqe->user_data;
         int result = cqe->res;
         io_uring_cqe_seen(&ring->uring, cqe);
@@ -98,15 +115,32 @@ unsigned ring_reap(struct ring *ring)
     return reaped;
 }
 
+static void wait_plainly(struct ring *ring, const struct timespec *timeout)
+{
+    struct pollfd events[RING_MAX_WATCHES];
+    for (unsigned i = 0; i < ring->watch_count; i++)
+        events[i] = (struct pollfd){ring->watches[i].fd, POLLIN, 0};
+    if (ppoll(events, ring->watch_count, timeout, NULL) <= 0)
+        return;
+    for (unsigned i = ring->watch_count; i-- > 0;) {
+        if (events[i].revents) {
+            struct ring_op *op = ring->watches[i].op;
+            ring->watches[i] = ring->watches[--ring->watch_count];
+            op->done(op, events[i].revents);
+        }
+    }
+}
+
 void ring_wait(struct ring *ring, uint64_t deadline_ns)
 {
-    if (deadline_ns == NO_DEADLINE) {
-        io_uring_submit_and_wait(&ring->uring, 1);
-        return;
-    }
     uint64_t left_ns = deadline_ns - min_u64(deadline_ns, monotonic_ns());
-    struct __kernel_timespec timeout = {.tv_sec = left_ns / NS_PER_S,
-                                        .tv_nsec = left_ns % NS_PER_S};
+    struct timespec left = {.tv_sec = left_ns / NS_PER_S, .tv_nsec = left_ns % NS_PER_S};
     struct io_uring_cqe *cqe;
-    io_uring_submit_and_wait_timeout(&ring->uring, &cqe, 1, &timeout, NULL);
+    if (ring->is_plain)
+        wait_plainly(ring, deadline_ns == NO_DEADLINE ? NULL : &left);
+    else if (deadline_ns == NO_DEADLINE)
+        io_uring_submit_and_wait(&ring->uring, 1);
+    else
+        io_uring_submit_and_wait_timeout(
+            &ring->uring, &cqe, 1, &(struct __kernel_timespec){left.tv_sec, left.tv_nsec}, NULL);
 }

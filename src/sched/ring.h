@@ -16,6 +16,7 @@ enum {
     RING_DEVICE_SLOTS = 128,
     RING_FUSE_SLOTS = 376,
     RING_SLOTS = 512,
+    RING_MAX_WATCHES = 2, /* the doorbell, and /dev/fuse */
 };
 
 struct ring_op {
@@ -23,7 +24,17 @@ struct ring_op {
     void (*done)(struct ring_op *op, int result);
 };
 
+struct ring_watch {
+    int fd;
+    struct ring_op *op;
+};
+
 struct ring {
+    /* Where io_uring is forbidden, a plain ring can do nothing but watch descriptors. */
+    bool is_plain;
+    struct ring_watch watches[RING_MAX_WATCHES];
+    unsigned watch_count;
+
     struct io_uring uring;
     struct ring_op *owners[RING_SLOTS];
     uint16_t free_slots[RING_SLOTS];
@@ -31,6 +42,7 @@ struct ring {
 };
 
 int ring_open(struct ring *ring);
+void ring_open_plain(struct ring *ring);
 /* For reads and writes that raise no interrupt: ring_reap() asks the drive for them. */
 int ring_open_iopoll(struct ring *ring);
 /* A kernel thread submits for it: that of `sibling`, unless that is NULL. */
@@ -39,6 +51,8 @@ void ring_close(struct ring *ring);
 
 /* Queues a zeroed 128-byte entry for the caller to fill. Leave `user_data` alone; never link. */
 struct io_uring_sqe *ring_prepare(struct ring *ring, struct ring_op *op);
+/* The operation completes once the descriptor is readable. */
+void ring_watch(struct ring *ring, int fd, struct ring_op *op);
 void ring_submit(struct ring *ring);
 bool ring_is_idle(const struct ring *ring);
 /* Submits what is queued and runs the completions that have arrived. Returns how many. */

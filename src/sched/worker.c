@@ -2,7 +2,6 @@
 
 #include "base/log.h"
 
-#include <poll.h>
 #include <sched.h>
 #include <semaphore.h>
 #include <sys/eventfd.h>
@@ -88,8 +87,7 @@ static void sleep_until(struct worker *worker, uint64_t deadline_ns)
 {
     if (!worker->doorbell_armed) {
         worker->doorbell_armed = true;
-        io_uring_prep_poll_add(ring_prepare(&worker->ring, &worker->doorbell), worker->doorbell_fd,
-                               POLLIN);
+        ring_watch(&worker->ring, worker->doorbell_fd, &worker->doorbell);
     }
     if (worker->poller)
         worker->poller->before_sleep(worker->poller);
@@ -148,6 +146,10 @@ static void run_loop(struct worker *worker)
     }
 }
 
+enum {
+    NO_RING = 1 /* beside 0 and the negative errors */
+};
+
 struct launch {
     struct worker *worker;
     sem_t started;
@@ -174,17 +176,18 @@ static int open_polled_ring(struct worker *worker)
 
 static int cannot_start(int err)
 {
-    return log_failure(err,
-                       "cannot start an io_uring worker: %s; it needs Linux 5.19 or later with "
-                       "io_uring allowed",
-                       strerror(-err));
+    return log_failure(err, "cannot start a worker: %s; try fewer with workers=", strerror(-err));
 }
 
 static int open_rings(struct worker *worker)
 {
-    int err = ring_open(&worker->ring);
-    if (err)
-        return cannot_start(err);
+    int err = worker->sched->ring_error ? 0 : ring_open(&worker->ring);
+    if (err) {
+        worker->sched->ring_error = err;
+        return NO_RING;
+    }
+    if (worker->sched->ring_error)
+        ring_open_plain(&worker->ring);
     err = open_polled_ring(worker);
     if (err)
         ring_close(&worker->ring);
@@ -241,21 +244,30 @@ static int start_worker(struct sched *sched, unsigned index)
     return err;
 }
 
-int sched_start(const struct sched_config *config, struct sched **started)
+static int start_all(const struct sched_config *config, int *ring_error, struct sched **started)
 {
     struct sched *sched = must_zalloc(sizeof(*sched));
     sched->config = *config;
+    sched->ring_error = *ring_error;
     sched->workers = must_zalloc(config->workers * sizeof(struct worker));
     for (unsigned index = 0; index < config->workers; index++) {
         int err = start_worker(sched, index);
         if (err) {
             sched->config.workers = index;
+            *ring_error = sched->ring_error;
             sched_stop(sched);
             return err;
         }
     }
     *started = sched;
     return 0;
+}
+
+int sched_start(const struct sched_config *config, struct sched **started)
+{
+    int ring_error = 0;
+    int err = start_all(config, &ring_error, started);
+    return err == NO_RING ? start_all(config, &ring_error, started) : err;
 }
 
 void sched_stop(struct sched *sched)

@@ -70,6 +70,7 @@ struct worker {
 struct sched {
     struct sched_config config;
     struct worker *workers;
+    int ring_error; /* why the kernel gave no io_uring, if it did not; all rings are then plain */
 };
 
 int sched_start(const struct sched_config *config, struct sched **started);
