@@ -137,6 +137,12 @@ core_sources = files(
   'src/fs/superblock.c',
   'src/fs/xattrs.c',
 )
+option_sources = files(
+  'src/fuse/mount_options.c',
+  'src/fuse/options.c',
+  'src/fuse/owners.c',
+  'src/fuse/word.c',
+)
 fuse_sources = files(
   'src/fuse/attribute_handlers.c',
   'src/fuse/daemon.c',
@@ -145,17 +151,13 @@ fuse_sources = files(
   'src/fuse/handlers.c',
   'src/fuse/ioctl_handlers.c',
   'src/fuse/main.c',
-  'src/fuse/mount_options.c',
   'src/fuse/name_handlers.c',
-  'src/fuse/options.c',
-  'src/fuse/owners.c',
   'src/fuse/protocol.c',
   'src/fuse/server.c',
   'src/fuse/source.c',
   'src/fuse/stats.c',
   'src/fuse/transport_dev.c',
   'src/fuse/transport_ring.c',
-  'src/fuse/word.c',
 )
 
 base = static_library('base', base_sources, include_directories: includes, dependencies: isal)
@@ -168,19 +170,21 @@ core = declare_dependency(
   ],
 )
 
-executable(
-  'aiosfs',
-  fuse_sources,
-  dependencies: [core, dependency('fuse3', version: '>= 3.14', include_type: 'system')],
-  install: true,
-)
+fuse = dependency('fuse3', version: '>= 3.14', include_type: 'system')
+options = static_library('options', option_sources, dependencies: [core, fuse])
+executable('aiosfs', fuse_sources, dependencies: [core, fuse], link_with: options, install: true)
 executable(
   'aiosctl',
   'tools/aiosctl/aiosctl.c',
-  include_directories: includes,
-  link_with: base,
+  'tools/aiosctl/probe.c',
+  'tools/aiosctl/reach.c',
+  'tools/aiosctl/stats.c',
+  'tools/aiosctl/umount.c',
+  dependencies: [core, fuse],
+  link_with: options,
   install: true,
 )
+subdir('packaging')
 
 compare_package_parent = get_option('datadir') / 'aiosfs'
 install_subdir(
@@ -203,4 +207,5 @@ if get_option('tests')
   subdir('tests/unit')
   subdir('tests/power_cut')
   subdir('tests/fuzz')
+  subdir('tests/system/programs')
 endif

@@ -41,6 +41,8 @@ static size_t utf8_length(const unsigned char *text)
 
 void report_string(struct report *report, const char *key, const char *value)
 {
+    if (!*value && !report->as_json)
+        return;
     put_key(report, key, true);
     fputs(report->as_json ? "\"" : "", report->out);
     for (const unsigned char *at = (const unsigned char *)value; *at;) {

@@ -43,6 +43,14 @@ static void append_names(char *names, size_t capacity, int type, uint32_t mask)
         append_name(names, capacity, e2p_feature2string(type, mask & -mask));
 }
 
+void fs_name_features(const struct ext2_super_block *super, char *names, size_t capacity)
+{
+    *names = '\0';
+    append_names(names, capacity, E2P_FEATURE_COMPAT, super->s_feature_compat);
+    append_names(names, capacity, E2P_FEATURE_INCOMPAT, super->s_feature_incompat);
+    append_names(names, capacity, E2P_FEATURE_RO_INCOMPAT, super->s_feature_ro_compat);
+}
+
 int check_features(const struct device *device, struct fs_verdict *verdict)
 {
     const struct ext2_super_block *super = &verdict->super;

@@ -78,6 +78,7 @@ struct fs_verdict {
     bool needs_replay;
 };
 
+void fs_name_features(const struct ext2_super_block *super, char *names, size_t capacity);
 /* Says whether the volume can be mounted, without writing to it. */
 int fs_probe(struct device *device, struct fs_verdict *verdict);
 /* The kernel's, in a dirty journal. fs_mount() refuses those. Only reads. */

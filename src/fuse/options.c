@@ -130,7 +130,7 @@ static bool parse_flags(int argc, char **argv, struct options *options, int *exi
     return take_preload_offset(argv[optind], options);
 }
 
-bool options_parse(int argc, char **argv, struct options *options, int *exit_code)
+void options_init(struct options *options)
 {
     *options = (struct options){
         .acts_as_fuse2fs = strcmp(program_invocation_short_name, "fuse2fs") == 0,
@@ -144,6 +144,11 @@ bool options_parse(int argc, char **argv, struct options *options, int *exit_cod
     };
     options->fs.shares_reserved_blocks = getenv("FUSE2FS_ALLOC_ALL_BLOCKS");
     fuse_opt_add_arg(&options->fuse, "aiosfs");
+}
+
+bool options_parse(int argc, char **argv, struct options *options, int *exit_code)
+{
+    options_init(options);
     *exit_code = EXIT_USAGE;
     if (!parse_flags(argc, argv, options, exit_code))
         return false;

@@ -46,6 +46,8 @@ extern const char *const COMMIT_MODE_WORDS[];
 extern const char *const DATA_MODE_WORDS[];
 extern const char *const TRANSPORT_WORDS[];
 
+/* The defaults. */
+void options_init(struct options *options);
 /* False if the program should end with `*exit_code`. Free the options either way. */
 bool options_parse(int argc, char **argv, struct options *options, int *exit_code);
 /* mount_options.c: the argument of one -o. */

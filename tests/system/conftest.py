@@ -11,6 +11,7 @@ pytest.register_assert_rewrite("harness")
 from harness import calls, host  # noqa: E402
 from harness.guest import NVME_VM, Guest  # noqa: E402
 from harness.lab import Lab  # noqa: E402
+from harness.sandbox import Sandbox  # noqa: E402
 
 FAILED = pytest.StashKey[bool]()
 
@@ -27,6 +28,9 @@ def pytest_addoption(parser):
         "--enable-uring",
         action="store_true",
         help="switch the kernel's FUSE over io_uring on during the run, as CI=true does",
+    )
+    parser.addoption(
+        "--without-io-uring", action="store_true", help="forbid it to every foreground mount"
     )
     parser.addoption("--keep", action="store_true", help="keep the images of tests that fail")
 
@@ -76,6 +80,8 @@ def lab(request, monkeypatch):
     assert host.AIOSFS.exists(), f"{host.AIOSFS} is missing; set AIOSFS_BUILD or run tools/check"
     skip_if(host.why_no_mounts())
     lab = Lab()
+    if request.config.getoption("--without-io-uring"):
+        lab.wrapper = [host.WITHOUT_IO_URING]
     for name, value in host.sanitizer_environment(lab.reports).items():
         monkeypatch.setenv(name, value)
     yield lab
@@ -114,6 +120,11 @@ def root(volume):
 @pytest.fixture
 def block(root):
     return os.statvfs(root).f_frsize
+
+
+@pytest.fixture
+def sandbox(lab):
+    return Sandbox(lab)
 
 
 @pytest.fixture

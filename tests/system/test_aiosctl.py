@@ -1,6 +1,8 @@
-"""aiosctl's two commands."""
+"""aiosctl stats and umount."""
 
 import os
+import re
+import subprocess
 
 import pytest
 
@@ -109,3 +111,15 @@ def test_bad_usage(lab, arguments):
     result = run(AIOSCTL, *arguments, check=False)
     assert result.returncode > 0
     assert result.stderr != ""
+
+
+def test_the_live_view_has_rates_and_ends_with_the_mount(lab):
+    mount = lab.mount(lab.image())
+    command = [AIOSCTL, "stats", "--watch", mount.root]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as watch:
+        line = next(line for line in watch.stdout if "fuse_requests" in line)
+        assert re.fullmatch(r" +fuse_requests +\d+ +\d+/s\n", line)
+        # Unlike a plain one, this cannot find the mount busy with the view.
+        mount.detach()
+        assert watch.wait(30) == 0
+    assert mount.wait() == 0

@@ -55,6 +55,7 @@ def assert_promises_kept(root, promised):
     ids=["4k", "1k", "2k", "data-journal"],
 )
 def test_three_replays_agree(lab, transport, block_size, features, options, promises):
+    """Scenario 1."""
     # The smallest journal that mke2fs makes, so that the log wraps.
     journal = ["-J", f"size={block_size // 1024}"]
     image = lab.image(96 * MIB, block=block_size, features=features, mke2fs=journal, garbage=True)

@@ -1,4 +1,4 @@
-"""Installing, starting and stopping the daemon."""
+"""Starting and stopping the daemon."""
 
 import errno
 import os
@@ -10,7 +10,7 @@ import pytest
 
 from harness import samples
 from harness.calls import assert_holds, fails_with, noise, opened, opened_across_crash
-from harness.host import AIOSCTL, AIOSFS, BUILD, MIB, mounts, run
+from harness.host import AIOSCTL, AIOSFS, MIB, mounts, run
 
 DATA = noise(2 * MIB + 3)
 
@@ -19,20 +19,6 @@ def assert_kept(lab, image):
     image.assert_clean()
     with lab.kernel(image, "ro") as root:
         assert_holds(root / "file", DATA)
-
-
-def test_meson_installs_both_programs(lab):
-    stage = lab.new_folder("stage")
-    run("meson", "install", "-C", BUILD, "--no-rebuild", "--destdir", stage)
-    programs = {path.name: path for path in stage.glob("**/bin/*")}
-    assert {"aiosfs", "aiosctl"} <= programs.keys()
-    image, root = lab.image(), lab.new_folder()
-    run(programs["aiosfs"], image, root)
-    mount = lab.adopt(image, root)
-    (root / "file").write_bytes(DATA)
-    run(programs["aiosctl"], "umount", root)
-    assert mount.wait() == 0
-    assert_kept(lab, image)
 
 
 def test_help_names_the_arguments_and_options(lab):
@@ -44,7 +30,8 @@ def test_help_names_the_arguments_and_options(lab):
 @pytest.mark.parametrize("access", ["ro", "rw"])
 @pytest.mark.parametrize("background", [False, True], ids=["foreground", "background"])
 def test_a_normal_mount_prints_nothing(lab, background, access):
-    mount = lab.mount_as_given(lab.image(), access, background=background)
+    """Scenario 13."""
+    mount = lab.mount_as_given(lab.image(mke2fs=["-t", "ext3"]), access, background=background)
     assert os.listdir(mount.root) == ["lost+found"]
     assert mounts()[mount.root]["source"] == str(mount.source)
     mount.unmount()
@@ -154,7 +141,10 @@ def test_a_block_device(lab, sector, direct):
 
 def test_a_write_protected_device_mounts_only_read_only(lab):
     device = lab.loop(lab.image(), "--read-only")
-    assert str(device) in lab.refusal(device)
-    mount = lab.mount(device, "ro")
-    assert os.listdir(mount.root) == ["lost+found"]
-    mount.unmount()
+    assert str(device) in lab.refusal(device, "-o", "rw")
+    for options, lines in (("ro", 0), ("", 1)):
+        mount = lab.mount(device, options)
+        assert os.listdir(mount.root) == ["lost+found"]
+        assert "ro" in mounts()[mount.root]["options"]
+        mount.unmount()
+        assert len(mount.log().splitlines()) == lines

@@ -48,8 +48,10 @@ def test_it_reads_as_under_the_kernel_and_survives_changes(lab, packed):
     before = image.digest()
     expected = lab.kernel_snapshot(lab.loop(image.copy("for-the-kernel")))
     assert len(expected) - 1 == ENTRIES.get(packed.name.removesuffix(".img.xz"), len(expected) - 1)
+    # The kernel's replay of a fast commit stamps the file with the present time.
+    stamped = ("mtime", "ctime") if "fast_commit" in packed.name else ()
     mount = lab.mount(image, "ro")
-    tree.assert_same(expected, tree.snapshot(mount.root), "read-only")
+    tree.assert_same(expected, tree.snapshot(mount.root), "read-only", stamped)
     mount.unmount()
     assert image.digest() == before
 

@@ -12,6 +12,8 @@ WORKLOAD = PROJECT / "tools/lib/workload"
 BUILD = Path(os.environ.get("AIOSFS_BUILD", PROJECT / "build/check")).resolve()
 AIOSFS = BUILD / "aiosfs"
 AIOSCTL = BUILD / "aiosctl"
+PROGRAMS = BUILD / "tests/system/programs"
+WITHOUT_IO_URING = PROGRAMS / "without_io_uring"
 IN_CI = os.environ.get("CI") == "true"
 URING_SWITCH = Path("/sys/module/fuse/parameters/enable_uring")
 NOBODY = 65534

@@ -23,6 +23,7 @@ class Lab:
         self.numbers = itertools.count(1)
         self.daemons = []
         self.loops = []
+        self.wrapper = []
 
     def new_path(self, stem):
         return self.folder / f"{stem}{next(self.numbers)}"
@@ -46,7 +47,7 @@ class Lab:
         return self.mount_as_given(source, options, **how)
 
     def mount_as_given(self, source, options="", **how):
-        mount = Mount(source, self.new_folder(), options, **how)
+        mount = Mount(source, self.new_folder(), options, **{"wrapper": self.wrapper, **how})
         self.daemons.append(mount)
         mount.start()
         return mount
@@ -59,10 +60,10 @@ class Lab:
         mount.watch(mount.stats()["pid"])
         return mount
 
-    def refusal(self, source, *arguments, status=32, program=AIOSFS, **how):
+    def refusal(self, source, *arguments, status=32, program=AIOSFS, wrapper=(), **how):
         """Return the one line with which aiosfs turns `source` down."""
         root = self.new_folder()
-        result = run(program, source, root, *arguments, check=False, timeout=60, **how)
+        result = run(*wrapper, program, source, root, *arguments, check=False, timeout=60, **how)
         assert root not in mounts(), "aiosfs mounted it"
         assert result.returncode == status, f"exit {result.returncode}: {result.stderr}"
         assert result.stdout == ""

@@ -1,0 +1,96 @@
+"""What meson installs, and mount(8) and umount(8) with its helpers."""
+
+import re
+
+import pytest
+
+from harness.calls import assert_holds, noise
+from harness.host import AIOSFS, BUILD, MIB, PROJECT, run
+
+
+@pytest.fixture
+def stage(lab):
+    folder = lab.new_folder("stage")
+    run("meson", "install", "-C", BUILD, "--no-rebuild", "--destdir", folder)
+    return folder
+
+
+def test_everything_is_installed(stage):
+    assert {path.name for path in stage.rglob("*")} >= {
+        *("aiosfs", "aiosctl", "aiosfs-compare", "fuse2fs", "60-aiosfs-nvme.rules"),
+        *("aiosfs.1", "aiosctl.1", "aiosfs-compare.1", "mount.fuse.aiosfs.8", "completions"),
+    }
+
+
+def test_the_manual_has_every_option_of_the_help():
+    options = run(AIOSFS, "--help").stdout.partition("Options")[2]
+    columns = [line.strip().split("  ")[0] for line in options.splitlines()[1:-1]]
+    names = {word.partition("=")[0] for column in columns for word in column.split(", ")}
+    page = (PROJECT / "packaging/man/aiosfs.1").read_text()
+    assert len(names) > 25
+    assert [name for name in names if not re.search(rf"^\.B .*\b{name}\b", page, re.M)] == []
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"), [("aiosctl pr", "probe"), ("aiosfs -o ro,fak", "ro,fakeroot")]
+)
+def test_completion(words, expected):
+    script = """
+        source "$0"
+        COMP_WORDS=("$@") COMP_CWORD=$(($# - 1))
+        "_$1" "$1" "${COMP_WORDS[-1]}" "${COMP_WORDS[-2]}"
+        echo "${COMPREPLY[@]}"
+    """
+    result = run("bash", "-c", script, PROJECT / "packaging/completion.bash", *words.split())
+    assert result.stdout == f"{expected}\n"
+
+
+def test_mount_fstab_labels_and_an_umount_that_waits(lab, sandbox, stage):
+    image = lab.image(128 * MIB, mke2fs=["-L", "aiosfs-test"])
+    uuid, device = image.header()["Filesystem UUID"], lab.loop(image)
+    unwritable = lab.image(features="bigalloc")
+    (sandbox.folder / "data").write_bytes(noise(20 * MIB))
+    (sandbox.folder / "fstab").write_text(
+        f"UUID={uuid} {sandbox.folder}/mnt fuse.aiosfs defaults,nofail,noexec 0 0\n"
+    )
+    # Tags resolve through links of our own, so that nothing scans this machine's disks.
+    prepare = f"""
+        echo EVALUATE=udev >blkid.conf
+        export BLKID_CONF=$PWD/blkid.conf
+        mkdir -p dev/disk/by-label dev/disk/by-uuid
+        cp -a /dev/null /dev/urandom {device} dev/
+        ln -s {device} dev/disk/by-label/aiosfs-test
+        ln -s {device} dev/disk/by-uuid/{uuid}
+        mount --bind dev /dev
+        mount -t overlay none -o lowerdir={stage}/sbin:/sbin/ /sbin/
+        mount -t overlay none -o lowerdir={stage}/usr/local/bin:/usr/local/bin /usr/local/bin
+    """
+    script = f"""
+        use() {{
+            cp data mnt/$1
+            umount mnt
+            denied grep -q needs_recovery <(dumpe2fs -h {device} 2>&1)
+            e2fsck -fn {device} >/dev/null 2>&1
+        }}
+        mount -t fuse.aiosfs LABEL=aiosfs-test mnt
+        findmnt -no OPTIONS mnt | grep allow_other | denied grep nosuid
+        use by-label
+        mount --fstab fstab mnt
+        findmnt -no OPTIONS mnt | grep -q noexec
+        mkdir bound
+        mount --bind mnt bound
+        umount bound
+        use by-fstab
+        aiosfs UUID={uuid} mnt
+        use directly
+        denied aiosfs LABEL=absent mnt
+        mount -f -t fuse.aiosfs {device} mnt
+        denied findmnt mnt
+        mount -t fuse.aiosfs {unwritable} mnt
+        umount -l mnt
+        released {unwritable}
+    """
+    assert "mounting it read-only" in sandbox.run(script, wrapper="", prepare=prepare).stderr
+    with lab.kernel(device, "ro") as root:
+        for name in ("by-label", "by-fstab", "directly"):
+            assert_holds(root / name, noise(20 * MIB))

@@ -1,0 +1,65 @@
+/* Finding a mount, and asking its daemon. */
+#include "base/log.h"
+#include "commands.h"
+#include "fuse/control.h"
+
+#include <fcntl.h>
+#include <libgen.h>
+#include <limits.h>
+#include <mntent.h>
+#include <stdio.h>
+#include <unistd.h>
+
+/* A mount whose daemon has died cannot be looked at, but its parent can. */
+static bool resolve(const char *path, char *resolved)
+{
+    if (realpath(path, resolved))
+        return true;
+    if (errno != ENOTCONN)
+        return false;
+    char *folder = must_strdup(path);
+    char *name = must_strdup(path);
+    bool found = realpath(dirname(folder), resolved) != NULL;
+    size_t used = found && resolved[1] ? strlen(resolved) : 0;
+    snprintf(resolved + used, PATH_MAX - used, "/%s", basename(name));
+    free(folder);
+    free(name);
+    return found;
+}
+
+int find_mount(const char *path, char *mountpoint)
+{
+    if (!resolve(path, mountpoint))
+        return log_failure(-errno, "cannot find %s: %s", path, strerror(errno));
+    FILE *table = setmntent("/proc/self/mounts", "re");
+    if (!table)
+        return log_failure(-errno, "cannot read /proc/self/mounts: %s", strerror(errno));
+    bool is_ours = false;
+    /* The last one listed is on top. */
+    for (const struct mntent *mount; (mount = getmntent(table));)
+        if (strcmp(mount->mnt_dir, mountpoint) == 0)
+            is_ours = strcmp(mount->mnt_type, AIOSFS_MOUNT_TYPE) == 0;
+    endmntent(table);
+    if (!is_ours)
+        return log_failure(-EINVAL, "%s is not an aiosfs mount; findmnt -t %s lists them", path,
+                           AIOSFS_MOUNT_TYPE);
+    return 0;
+}
+
+int ask(const char *mountpoint, unsigned long request, void *reply)
+{
+    int fd = open(mountpoint, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (fd < 0)
+        return -errno;
+    int err = ioctl(fd, request, reply) != 0 ? -errno : 0;
+    close(fd);
+    return err;
+}
+
+int cannot_ask(const char *mountpoint, int error)
+{
+    const char *remedy = error == -ENOTCONN ? "it has died; run aiosctl umount"
+                                            : "run as root, or as the user who mounted it";
+    return log_failure(error, "cannot reach the daemon of %s: %s; %s", mountpoint, strerror(-error),
+                       remedy);
+}
