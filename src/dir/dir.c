@@ -91,17 +91,25 @@ int dir_add(struct handle *handle, struct inode *dir, struct name name, const st
     return dir_is_indexed(dir) ? htree_add(handle, dir, &entry) : add_linear(handle, dir, &entry);
 }
 
-void dir_remove(struct handle *handle, struct dir_spot *spot)
+int dir_remove(struct handle *handle, struct dir_spot *spot)
 {
+    if (inode_is_inline(spot->dir)) {
+        spot->entry->inode = 0;
+        return dir_edit_inline(handle, spot->dir, spot->entry);
+    }
     dir_leaf_remove(spot->buffer->data, spot->entry);
     dir_dirty(handle, spot->dir, spot->buffer);
+    return 0;
 }
 
-void dir_repoint(struct handle *handle, struct dir_spot *spot, const struct inode *target)
+int dir_repoint(struct handle *handle, struct dir_spot *spot, const struct inode *target)
 {
     spot->entry->inode = target->ino;
     spot->entry->file_type = dir_entry_type(spot->dir, target->type);
+    if (inode_is_inline(spot->dir))
+        return dir_edit_inline(handle, spot->dir, spot->entry);
     dir_dirty(handle, spot->dir, spot->buffer);
+    return 0;
 }
 
 int dir_format(struct handle *handle, struct inode *dir, uint32_t parent_ino,

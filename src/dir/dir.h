@@ -19,7 +19,7 @@ struct dir_spot {
     dir_entry *entry;
 };
 
-/* Call it, with no handle, before finding a spot to change or adding a name. */
+/* Call it, with no handle, before adding a name. */
 int dir_prepare_change(struct inode *dir, enum space_class reach);
 
 /* Release the spot whatever the result. Finds ".." too. */
@@ -30,8 +30,8 @@ int dir_lookup(struct inode *dir, struct name name, uint32_t *ino);
 /* The name must be absent. */
 int dir_add(struct handle *handle, struct inode *dir, struct name name, const struct inode *target,
             enum space_class reach);
-void dir_remove(struct handle *handle, struct dir_spot *spot);
-void dir_repoint(struct handle *handle, struct dir_spot *spot, const struct inode *target);
+int dir_remove(struct handle *handle, struct dir_spot *spot);
+int dir_repoint(struct handle *handle, struct dir_spot *spot, const struct inode *target);
 /* Gives a new directory its first block. */
 int dir_format(struct handle *handle, struct inode *dir, uint32_t parent_ino,
                enum space_class reach);

@@ -1,11 +1,18 @@
 /* Inline directories: the parent's number, then entries in the root, and more in the xattr. */
 #include "dir/internal.h"
 
+#define PARENT_BYTES sizeof(uint32_t)
+
+static struct block_format area_format(const struct inode *dir, uint32_t bytes)
+{
+    return (struct block_format){.block_bytes = bytes,
+                                 .has_encrypted_names = dir_block_format(dir).has_encrypted_names};
+}
+
 static bool copy_entries(struct inode *dir, uint8_t *area, uint32_t bytes, struct page *leaf)
 {
     struct block_format format = dir_block_format(dir);
-    struct block_format of_area = {.block_bytes = bytes,
-                                   .has_encrypted_names = format.has_encrypted_names};
+    struct block_format of_area = area_format(dir, bytes);
     bool is_sound = !dir_leaf_verify(&of_area, area);
     for (dir_entry *entry = NULL; is_sound && (entry = dir_leaf_next(&of_area, area, entry));)
         is_sound = dir_leaf_insert(&format, leaf->data, dir_entry_name(entry), entry->inode,
@@ -28,16 +35,47 @@ int dir_read_inline(struct inode *dir, struct page **leaf)
     dir_leaf_insert(&format, made->data, name_of("."), dir->ino, dir_entry_type(dir, S_IFDIR));
     dir_leaf_insert(&format, made->data, name_of(".."), parent_ino, dir_entry_type(dir, S_IFDIR));
     bool is_sound =
-        copy_entries(dir, stored->data + sizeof(parent_ino), INODE_ROOT_BYTES - sizeof(parent_ino),
-                     made) &&
+        copy_entries(dir, stored->data + PARENT_BYTES, INODE_ROOT_BYTES - PARENT_BYTES, made) &&
         copy_entries(dir, stored->data + INODE_ROOT_BYTES, dir->size - INODE_ROOT_BYTES, made);
     page_put(cache, stored);
     if (!is_sound) {
         page_put(cache, made);
-        return inode_damaged(dir, "bad inline entries");
+        inode_damaged(dir, "bad inline entries");
+        return -EUCLEAN;
     }
     *leaf = made;
     return 0;
+}
+
+/* False if the name is not in this area. */
+static bool edit_area(struct inode *dir, uint8_t *area, uint32_t bytes, const dir_entry *wanted)
+{
+    struct block_format format = area_format(dir, bytes);
+    dir_entry *entry = dir_leaf_find(&format, area, dir_entry_name(wanted));
+    if (entry && wanted->inode == 0) {
+        dir_leaf_remove(area, entry);
+    } else if (entry) {
+        entry->inode = wanted->inode;
+        entry->file_type = wanted->file_type;
+    }
+    return entry;
+}
+
+int dir_edit_inline(struct handle *handle, struct inode *dir, const dir_entry *wanted)
+{
+    struct page *stored;
+    handle->has_changes = true; /* the caller may count on it */
+    int err = inline_read(dir, &stored);
+    if (err)
+        return err;
+    uint8_t *data = stored->data;
+    if (name_equals(dir_entry_name(wanted), name_of("..")))
+        memcpy(data, &wanted->inode, PARENT_BYTES);
+    else if (!edit_area(dir, data + PARENT_BYTES, INODE_ROOT_BYTES - PARENT_BYTES, wanted))
+        edit_area(dir, data + INODE_ROOT_BYTES, dir->size - INODE_ROOT_BYTES, wanted);
+    err = inline_write(handle, dir, data, dir->size);
+    page_put(dir->volume->cache, stored);
+    return err;
 }
 
 static int move_to_block(struct handle *handle, struct inode *dir, const struct page *contents,

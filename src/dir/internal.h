@@ -14,6 +14,8 @@ dir_entry *dir_match(const struct inode *dir, struct page *leaf, struct name nam
 
 /* inline.c: a private page that shows an inline directory as the leaf that it would become. */
 int dir_read_inline(struct inode *dir, struct page **leaf);
+/* Makes the stored entry of that name like `wanted`, or removes it if that has no inode. */
+int dir_edit_inline(struct handle *handle, struct inode *dir, const dir_entry *wanted);
 
 /* list.c: finds a name as dir_list() shows it. */
 int dir_look_up_locked(struct inode *dir, struct name shown, uint32_t *ino);

@@ -45,5 +45,6 @@ int file_zero_within_block(struct flusher *flusher, struct inode *inode, uint64_
 /* inline.c. The first needs the lock only shared, and a range within the file. */
 int file_read_inline(struct inode *inode, uint64_t offset, size_t bytes, read_sink *sink,
                      void *context);
+int file_shrink_inline(struct inode *inode, uint64_t size);
 /* Does nothing to a file that has a map. */
 int file_end_inline(struct inode *inode, bool keeps_contents, enum space_class reach);

@@ -141,12 +141,20 @@ void flusher_discard(struct flusher *flusher, struct inode *inode)
         inode_put(inode);
 }
 
+static bool has_job_before_locked(const struct flusher *flusher, uint64_t sequence)
+{
+    return !TAILQ_EMPTY(&flusher->jobs) && TAILQ_FIRST(&flusher->jobs)->sequence < sequence;
+}
+
 void flusher_wait_for_turn(struct flusher *flusher)
 {
     const struct cache *cache = flusher->volume->cache;
     pace_give_way(&flusher->pace);
     pthread_mutex_lock(&flusher->mutex);
-    while (cache->writeback_count * cache->page_bytes >= pace_in_flight_bytes(&flusher->pace))
+    /* Not for later jobs: direct writers could keep the queue full for ever. */
+    uint64_t arrival = flusher->next_sequence;
+    while (cache->writeback_count * cache->page_bytes >= pace_in_flight_bytes(&flusher->pace) &&
+           has_job_before_locked(flusher, arrival))
         waitq_wait(&flusher->progress, &flusher->mutex, "writes in flight");
     uint64_t overdue_ticket =
         flusher->unflushed_bytes > MAX_UNFLUSHED_BYTES ? flusher->flush_ticket : 0;
@@ -216,7 +224,7 @@ static uint64_t wait_for_jobs(struct flusher *flusher)
 {
     pthread_mutex_lock(&flusher->mutex);
     uint64_t limit = flusher->next_sequence;
-    while (!TAILQ_EMPTY(&flusher->jobs) && TAILQ_FIRST(&flusher->jobs)->sequence < limit)
+    while (has_job_before_locked(flusher, limit))
         waitq_wait(&flusher->progress, &flusher->mutex, "writes in flight");
     uint64_t ticket = flusher->flush_ticket;
     pthread_mutex_unlock(&flusher->mutex);

@@ -1,6 +1,7 @@
 /* Regular files whose contents are inline. */
 #include "inode/inline.h"
 #include "file/file.h"
+#include "inode/orphan.h"
 
 int file_read_inline(struct inode *inode, uint64_t offset, size_t bytes, read_sink *sink,
                      void *context)
@@ -17,6 +18,27 @@ int file_read_inline(struct inode *inode, uint64_t offset, size_t bytes, read_si
     sink(context, &(struct iovec){copy, bytes}, 1);
     free(copy);
     return 0;
+}
+
+int file_shrink_inline(struct inode *inode, uint64_t size)
+{
+    struct cache *cache = inode->volume->cache;
+    struct page *contents;
+    struct handle handle;
+    int err = inline_read(inode, &contents);
+    if (!err)
+        err = journal_start(inode->volume->journal, XATTR_CREDITS + ORPHAN_CREDITS, &handle);
+    if (!err) {
+        size_t kept = min_u64(size, cache->page_bytes);
+        memset(contents->data + kept, 0, cache->page_bytes - kept);
+        inode->size = inode->record.disk_size = size;
+        err = inline_write(&handle, inode, contents->data, kept);
+        if (!err && inode->record.links > 0)
+            err = orphan_remove(&handle, inode);
+        err = inode_store_and_stop(&handle, inode, err);
+    }
+    page_put(cache, contents);
+    return err;
 }
 
 /* The block is logged, so that no crash finds the data in neither place. */

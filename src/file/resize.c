@@ -1,6 +1,7 @@
 /* Truncate and fallocate. */
 #include "file/file.h"
 
+#include "inode/inline.h"
 #include "inode/orphan.h"
 
 #include <fcntl.h>
@@ -72,7 +73,9 @@ static int shrink(struct flusher *flusher, struct inode *inode, uint64_t size)
 
 int file_truncate(struct flusher *flusher, struct inode *inode, uint64_t size)
 {
-    int err = file_end_inline(inode, size > 0, size <= inode->size ? SPACE_POOL : SPACE_ROOT);
+    if (inode_is_inline(inode) && size > 0 && size <= inode->size)
+        return file_shrink_inline(inode, size);
+    int err = file_end_inline(inode, size > 0, SPACE_ROOT);
     if (err)
         return err;
     if (size <= inode->size)

@@ -7,6 +7,8 @@
  */
 #include "file/file.h"
 
+#include "base/log.h"
+
 /* A page that is ready to be changed. */
 struct target {
     struct page *page;
@@ -52,6 +54,18 @@ static int prepare(struct inode *inode, uint32_t lblk, bool needs_contents, stru
     return needs_contents ? fill_from_disk(inode, lblk, run, target->page) : 0;
 }
 
+/* No space can be promised to a map that reaches only some of the free blocks. */
+static int check_can_grow(const struct inode *inode)
+{
+    if (inode->map.kind != MAP_INDIRECT || inode->volume->geometry.block_count <= 1ULL << 32)
+        return 0;
+    if (log_allowed())
+        log_line("%s: inode %" PRIu32 " has indirect blocks, and cannot grow on a volume this "
+                 "large; convert it with e2fsck -f -E bmap2extent",
+                 inode->volume->device->path, inode->ino);
+    return -EFBIG;
+}
+
 static int make_dirty(struct inode *inode, uint32_t lblk, enum extent_state state,
                       enum space_class reach, const struct target *target)
 {
@@ -62,8 +76,10 @@ static int make_dirty(struct inode *inode, uint32_t lblk, enum extent_state stat
     page->reserves_data = state == EXTENT_HOLE;
     page->reserves_tree = state != EXTENT_WRITTEN ? map_growth_blocks(&inode->map, lblk) : 0;
     if (page->reserves_tree) {
-        int err = space_reserve(
-            inode->volume, (struct reservation){page->reserves_data, page->reserves_tree}, reach);
+        struct reservation wanted = {page->reserves_data, page->reserves_tree};
+        int err = check_can_grow(inode);
+        if (!err)
+            err = space_reserve(inode->volume, wanted, reach);
         if (err)
             return err;
         inode->delayed_blocks += page->reserves_data;

@@ -87,8 +87,8 @@ static void commit_unasked(struct fs *fs)
         log_line("%s: stopping, because of errors=panic", fs->device->path);
         _exit(EXIT_FAILURE);
     }
-    if (!fs_is_read_only(fs))
-        fs_discard_freed(fs);
+    if (fs->config.discards)
+        chore_kick(&fs->discarder);
 }
 
 void housekeeper_main(void *argument)

@@ -32,6 +32,7 @@ struct fs {
     pthread_mutex_t files_mutex;
     LIST_HEAD(, fs_file) files;
 
+    struct chore discarder; /* of its own, since a drive may take seconds over it */
     struct chore housekeeper;
     atomic_bool housekeeper_is_awake;
     _Atomic uint64_t changes;
@@ -58,6 +59,7 @@ int end_directory_change(struct fs *fs, struct inode *dir, int result);
 bool fs_should_retry(struct fs *fs, int error, unsigned *tries);
 /* Only under `discard`. */
 void fs_discard_freed(struct fs *fs);
+void discarder_main(void *argument);
 
 /* nodes.c */
 enum space_class caller_reach(const struct fs *fs, const struct caller *caller);

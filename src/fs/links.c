@@ -133,7 +133,9 @@ static int remove_locked(struct fs *fs, struct dir_spot *spot, struct inode *vic
                             DIR_EDIT_CREDITS + ORPHAN_CREDITS + 2 * INODE_STORE_CREDITS, &handle);
     if (err)
         return err;
-    dir_remove(&handle, spot);
+    err = dir_remove(&handle, spot);
+    if (err)
+        return journal_stop(&handle, err);
     count_subdirectory(dir, -means_directory);
     inode_touch_contents(dir);
     return inode_store_and_stop(&handle, dir, drop_link(fs, &handle, victim));
@@ -147,9 +149,7 @@ static int remove_name(struct fs *fs, struct inode *dir, const char *name, bool 
     struct dir_spot spot = {0};
     struct inode *victim = NULL;
     inode_lock(dir);
-    err = dir_prepare_change(dir, SPACE_POOL);
-    if (!err)
-        err = dir_find(dir, name_of(name), &spot);
+    err = dir_find(dir, name_of(name), &spot);
     if (!err)
         err = child_get(dir, spot.entry->inode, &victim);
     if (!err) {

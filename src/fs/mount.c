@@ -21,8 +21,9 @@ struct fs_config fs_default_config(void)
 
 static int list_extents(struct inode *file, struct extent **extents, size_t *count)
 {
-    uint32_t blocks = file->size >> file->volume->geometry.block_shift;
-    if (!S_ISREG(file->type) || blocks == 0)
+    const struct geometry *geometry = &file->volume->geometry;
+    uint64_t blocks = file->size >> geometry->block_shift;
+    if (!S_ISREG(file->type) || blocks == 0 || blocks > min_u64(geometry->block_count, INT32_MAX))
         return inode_damaged(file, "it cannot be a journal");
     size_t capacity = 0;
     struct extent run;
@@ -226,10 +227,12 @@ static int start_writing(struct fs *fs)
     };
     flusher_start(&fs->flusher, volume, policy);
     err = clean_orphans(fs);
-    if (!err)
-        chore_start(&fs->housekeeper, sched_background_worker(fs->device->sched), "the housekeeper",
-                    housekeeper_main, fs);
-    return err;
+    if (err)
+        return err;
+    struct worker *worker = sched_background_worker(fs->device->sched);
+    chore_start(&fs->discarder, worker, "the discarder", discarder_main, fs);
+    chore_start(&fs->housekeeper, worker, "the housekeeper", housekeeper_main, fs);
+    return 0;
 }
 
 int fs_mount(struct device *device, const struct fs_config *config, struct fs **mounted)
@@ -294,6 +297,7 @@ static int stop_writing(struct fs *fs)
         err = journal_deactivate(fs->journal);
     if (!err)
         err = superblock_mark_clean(fs);
+    chore_stop(&fs->discarder);
     if (err)
         fs_record_errors(fs);
     else

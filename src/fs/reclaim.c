@@ -25,6 +25,14 @@ void fs_discard_freed(struct fs *fs)
         discard_freed_blocks(&fs->volume);
 }
 
+void discarder_main(void *argument)
+{
+    struct fs *fs = argument;
+    while (chore_wait(&fs->discarder, NO_DEADLINE))
+        if (!fs_is_read_only(fs))
+            fs_discard_freed(fs);
+}
+
 int fs_trim(struct fs *fs, uint64_t first_byte, uint64_t bytes, uint64_t least_bytes,
             uint64_t *trimmed_bytes)
 {

@@ -79,9 +79,7 @@ static void lock_pair(struct inode *first, struct inode *second, bool swap)
 
 static int find_inode(struct side *side, bool may_be_absent)
 {
-    int err = dir_prepare_change(side->dir, SPACE_POOL);
-    if (!err)
-        err = dir_find(side->dir, side->name, &side->spot);
+    int err = dir_find(side->dir, side->name, &side->spot);
     if (err)
         return err == -ENOENT && may_be_absent ? 0 : err;
     return child_get(side->dir, side->spot.entry->inode, &side->inode);
@@ -89,8 +87,7 @@ static int find_inode(struct side *side, bool may_be_absent)
 
 static int find_parent_link(struct side *side)
 {
-    int err = dir_prepare_change(side->inode, SPACE_POOL);
-    return err ? err : dir_find(side->inode, name_of(".."), &side->parent_link);
+    return dir_find(side->inode, name_of(".."), &side->parent_link);
 }
 
 /* What can be said before the inodes are locked, and must be, since it could break lock order. */
@@ -136,10 +133,8 @@ static int point_new_name(struct handle *handle, struct move *move)
 {
     struct side *from = &move->from;
     struct side *to = &move->to;
-    if (to->inode) {
-        dir_repoint(handle, &to->spot, from->inode);
-        return 0;
-    }
+    if (to->inode)
+        return dir_repoint(handle, &to->spot, from->inode);
     int err = dir_add(handle, to->dir, to->name, from->inode, caller_reach(move->fs, move->caller));
     if (err || from->dir != to->dir)
         return err;
@@ -152,7 +147,9 @@ static int point_new_name(struct handle *handle, struct move *move)
 static int settle_in(struct handle *handle, struct side *side, struct inode *new_dir)
 {
     if (side->parent_link.buffer) {
-        dir_repoint(handle, &side->parent_link, new_dir);
+        int err = dir_repoint(handle, &side->parent_link, new_dir);
+        if (err)
+            return err;
         count_subdirectory(side->dir, -1);
         count_subdirectory(new_dir, 1);
     }
@@ -169,10 +166,9 @@ static int change_names(struct handle *handle, struct move *move)
     if (err)
         return err;
     struct inode *successor = move->flags & RENAME_EXCHANGE ? to->inode : move->whiteout;
-    if (successor)
-        dir_repoint(handle, &from->spot, successor);
-    else
-        dir_remove(handle, &from->spot);
+    err = successor ? dir_repoint(handle, &from->spot, successor) : dir_remove(handle, &from->spot);
+    if (err)
+        return err;
 
     if (move->flags & RENAME_EXCHANGE) {
         err = settle_in(handle, to, from->dir);
@@ -189,6 +185,8 @@ static int move_locked(struct move *move)
 {
     struct fs *fs = move->fs;
     int err = check_move(move);
+    if (!err && !move->to.inode)
+        err = dir_prepare_change(move->to.dir, caller_reach(fs, move->caller));
     /* Else a crash could leave an empty file in the place of the old one. */
     if (!err && move->to.inode)
         err = writeback_range_locked(&fs->flusher, move->from.inode, 0, LBLK_END);

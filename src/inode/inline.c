@@ -24,6 +24,21 @@ int inline_read(struct inode *inode, struct page **contents)
     return err;
 }
 
+int inline_write(struct handle *handle, struct inode *inode, const uint8_t *contents, size_t bytes)
+{
+    uint8_t *old_rest = NULL;
+    struct xattr_change rest = {
+        .key = data_key(), .value = contents + INODE_ROOT_BYTES, .reach = SPACE_POOL};
+    inode->map.has_changed = handle->has_changes = true;
+    int err = xattr_get(inode, rest.key, &old_rest, &rest.bytes);
+    free(old_rest);
+    if (err)
+        return err;
+    rest.bytes = min_u64(rest.bytes, max_u64(bytes, INODE_ROOT_BYTES) - INODE_ROOT_BYTES);
+    memcpy(inode->record.root, contents, INODE_ROOT_BYTES);
+    return xattr_apply(handle, inode, &rest);
+}
+
 int inline_end(struct handle *handle, struct inode *inode, enum space_class reach, uint64_t *pblk)
 {
     struct inode_record before = inode->record;

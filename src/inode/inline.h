@@ -1,6 +1,7 @@
 /*
  * Inline data: contents that begin in the inode's root and go on in the xattr system.data. We read
- * it where it is, and move it to a block before its first change. Callers hold the inode's lock.
+ * and shrink it where it is, since a full disk must allow that, and move it to a block for any
+ * other change. Callers hold the inode's lock.
  */
 #pragma once
 
@@ -15,6 +16,8 @@ static inline bool inode_is_inline(const struct inode *inode)
 
 /* A private page with all that is stored, and then zeros. */
 int inline_read(struct inode *inode, struct page **contents);
+/* Stores `bytes`, or as many as were stored before if that is less. The caller stores the inode. */
+int inline_write(struct handle *handle, struct inode *inode, const uint8_t *contents, size_t bytes);
 /*
  * Gives the inode a map. Unless `pblk` is NULL, that has a first block, which the caller puts into
  * the same transaction. With no space for it, nothing changes. The caller stores the inode.

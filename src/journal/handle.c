@@ -27,13 +27,20 @@ static bool has_room(const struct journal *journal, size_t taken, unsigned credi
     return taken == 0 || taken + credits <= journal->max_transaction_blocks;
 }
 
+static size_t blocks_in(const struct journal *journal, const struct transaction *transaction)
+{
+    size_t revoke_blocks =
+        has_log(journal) ? transaction->revoke_count / jbd2_revokes_per_block(&journal->super) : 0;
+    return transaction->buffer_count + transaction->data_count + revoke_blocks;
+}
+
 /* Joins even an aborted journal's transaction, where changes come to nothing. */
 static void join_running(struct journal *journal, unsigned credits, struct handle *handle)
 {
     pthread_mutex_lock(&journal->mutex);
     for (;;) {
         struct transaction *running = journal->running;
-        size_t blocks = running->buffer_count + running->data_count;
+        size_t blocks = blocks_in(journal, running);
         if (running->is_closing) {
             waitq_wait(&journal->running_changed, &journal->mutex, "a transaction to close");
         } else if (journal->is_aborted || has_room(journal, blocks + running->credits, credits)) {

@@ -134,7 +134,7 @@ int journal_activate(struct journal *journal, struct cache *cache,
 {
     journal->cache = cache;
     journal->config = *config;
-    /* Credits are an estimate and revokes take none; a quarter of the log leaves room for both. */
+    /* A quarter leaves room for descriptors, and for the revokes of open handles. */
     size_t log_share = has_log(journal) ? log_capacity(journal) / 4 : SIZE_MAX;
     journal->max_transaction_blocks =
         max_u64(min_u64(log_share, cache->page_count / 16), MIN_TRANSACTION_BLOCKS);
@@ -155,8 +155,9 @@ int journal_deactivate(struct journal *journal)
     if (err || !has_log(journal))
         return err;
     if (journal->config.restores_features) {
-        journal->super.compat = journal->opened_super.compat;
-        journal->super.incompat = journal->opened_super.incompat;
+        /* After a crash, what we found was our own. */
+        journal->super.compat = journal->opened_super.compat & ~JBD2_COMPAT_CHECKSUM;
+        journal->super.incompat = journal->opened_super.incompat & ~JBD2_INCOMPAT_ASYNC_COMMIT;
     }
     return log_write_tail(journal, 0, journal->committed_tid + 1);
 }

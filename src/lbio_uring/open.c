@@ -57,7 +57,8 @@ static int open_image(struct device *device, const struct stat *status,
         statfs(device->path, &host) == 0 && host.f_type == TMPFS_MAGIC)
         kind = BACKEND_SYNC;
     device->size_bytes = status->st_size;
-    device->is_image = device->can_discard = true;
+    device->is_image = true;
+    device->can_discard = true;
     int err = open_for_io(device, device->path, options->direct_io ? O_DIRECT : 0, kind);
     if (!err && options->direct_io)
         device->lba_bytes = direct_alignment(device->fd);

@@ -155,3 +155,24 @@ def test_without_a_journal_a_crash_shows_and_spares_what_was_synced(lab, mke2fs)
 
 def test_data_journal_needs_a_journal(lab):
     assert "no journal" in lab.refusal(lab.image(mke2fs=["-t", "ext2"]), "-o", "data=journal")
+
+
+def test_an_old_journal_gets_its_features_back_after_a_crash_too(lab):
+    image = lab.image(16 * MIB, block=1024, mke2fs=EXT3)
+    lab.mount(image).crash()
+    assert "async" in image.header()["Journal features"]
+    lab.mount(image).unmount()
+    features = image.header()["Journal features"]
+    assert "async" not in features
+    assert "checksum" not in features
+
+
+def test_a_journal_larger_than_its_volume_is_refused_at_once(lab):
+    image = lab.image(16 * MIB, block=1024, mke2fs=EXT3)
+    # Three tables, each naming the one before over and over, map any size.
+    levels = {15001: "IND", 15002: "DIND", 15003: "TIND"}
+    for pblk in levels:
+        image.write(pblk * KIB, (pblk - 1).to_bytes(4, "little") * 256)
+    tables = (f"sif <8> block[{level}] {pblk}" for pblk, level in levels.items())
+    image.debugfs(*tables, f"sif <8> size {END * KIB}", write=True)
+    assert "cannot be a journal" in lab.refusal(image)

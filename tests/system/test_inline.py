@@ -1,4 +1,4 @@
-"""Inline data is read where it is, and moves to a block at its first change."""
+"""Inline data is read where it is, and moves to a block once it has to grow."""
 
 import errno
 import os
@@ -36,6 +36,8 @@ CHANGES = {
     "overwrite": on_file(lambda fd: os.pwrite(fd, b"new", 59)),
     "write far": on_file(lambda fd: os.pwrite(fd, b"new", MIB)),
     "shrink": on_file(lambda fd: os.ftruncate(fd, 7)),
+    "shrink a little": on_file(lambda fd: os.ftruncate(fd, 101)),
+    "shrink and grow": on_file(lambda fd: (os.ftruncate(fd, 7), os.ftruncate(fd, 200))),
     "empty": on_file(lambda fd: os.ftruncate(fd, 0)),
     "grow": on_file(lambda fd: os.ftruncate(fd, 9000)),
     "punch": on_file(lambda fd: fallocate(fd, PUNCH_HOLE, 10, 80)),
@@ -45,6 +47,9 @@ CHANGES = {
     "create": lambda root: (root / "wide/new").touch(),
     "link": lambda root: os.link(root / "file61", root / "empty/link"),
     "unlink": lambda root: (root / "wide/h").unlink(),
+    "unlink the first": lambda root: (root / "wide/a").unlink(),
+    "rename": lambda root: (root / "wide/h").rename(root / "wide/longer name"),
+    "replace": lambda root: (root / "wide/a").rename(root / "wide/h"),
     "rmdir": lambda root: (root / "empty").rmdir(),
     "remove all": lambda root: run("rm", "-r", root / "wide", *root.glob("file*")),
     "move a folder": lambda root: (root / "wide").rename(root / "other/wide"),
@@ -96,3 +101,12 @@ def test_a_full_disk_keeps_it_whole_and_lets_it_be_removed(lab, image):
     assert (mount.root / "file120").read_bytes() == noise(120, 120)
     run("rm", "-r", mount.root / "wide")
     lab.verify(mount)
+
+
+@pytest.mark.parametrize("change", ["unlink", "shrink", "replace"])
+def test_giving_space_back_takes_none(lab, image, change):
+    mount = lab.mount(image)
+    CHANGES[change](mount.root)
+    lab.verify(mount)
+    for name in ("wide", "file120"):
+        assert int(image.inode_field(name, "Flags"), 16) & INLINE_FLAG

@@ -11,7 +11,7 @@ import pytest
 
 from harness import calls, samples
 from harness.calls import assert_holds, fails_with, noise, permissions
-from harness.host import GIB, MIB, run
+from harness.host import GIB, run
 from harness.replay import REPLAYERS
 
 # AIOSFS_FULL_SIZE=1 runs them at the size at which they were reported.

@@ -164,9 +164,65 @@ static void test_exchange_of_sibling_directories_takes_the_rename_lock(void **st
     assert_false(went_ahead);
 }
 
+static bool is_discard(const struct command *command)
+{
+    return command->op == IO_DISCARD;
+}
+
+static bool sees_soon(struct test_device *drive, size_t mark, command_filter *wanted)
+{
+    for (int tries = 0; tries < 500 && !test_device_find(drive, mark, wanted); tries++)
+        fiber_sleep(10 * NS_PER_MS);
+    return test_device_find(drive, mark, wanted);
+}
+
+static void test_a_slow_discard_delays_no_commit(void **state)
+{
+    struct mounted *mounted = *state;
+    mounted->config.discards = true;
+    mounted->drive->device->can_discard = true;
+    mounted->config.commit_interval_s = 1;
+    remount(mounted);
+    struct fs_file *kept = open_file(mounted, "kept");
+    write_bytes(mounted, kept, 0, 1, FILLER);
+    assert_ok(fs_fsync(mounted->fs, kept, false));
+    struct fs_file *freed = open_file(mounted, "freed");
+    write_bytes(mounted, freed, 0, BLOCK, FILLER);
+    assert_ok(fs_fsync(mounted->fs, freed, false));
+    mounted->drive->holds = is_discard;
+    assert_ok(fs_setattr(mounted->fs, &ROOT, freed->inode, SET_SIZE, &(struct stat){0}));
+    assert_true(sees_soon(mounted->drive, 0, is_discard));
+
+    size_t mark = mounted->drive->count;
+    write_bytes(mounted, kept, 1, 1, FILLER);
+    assert_true(sees_soon(mounted->drive, mark, is_write));
+}
+
+/* Free blocks may all lie beyond the reach of its pointers, and writeback must not fail. */
+static void test_indirect_file_does_not_grow_on_a_huge_volume(void **state)
+{
+    struct mounted *mounted = *state;
+    assert_ok(fs_unmount(mounted->fs));
+    image_format(&mounted->image, "-b 4096 -O ^extent,^64bit");
+    assert_ok(fs_mount(mounted->drive->device, &mounted->config, &mounted->fs));
+    struct fs_file *file = open_file(mounted, "file");
+    write_bytes(mounted, file, 0, BLOCK, FILLER);
+    assert_ok(fs_sync(mounted->fs));
+
+    uint64_t *block_count = &mounted->fs->volume.geometry.block_count;
+    *block_count += 1ULL << 32;
+    ssize_t overwritten = fs_write(mounted->fs, &ROOT, file, 0, "x", 1, 0);
+    ssize_t appended = fs_write(mounted->fs, &ROOT, file, BLOCK, "x", 1, 0);
+    *block_count -= 1ULL << 32;
+    assert_int_equal(overwritten, 1);
+    assert_int_equal(appended, -EFBIG);
+}
+
 static int run_all(void *sched UNUSED)
 {
     const struct CMUnitTest tests[] = {
+        mounted_test(test_a_slow_discard_delays_no_commit),
+        mounted_test(test_indirect_file_does_not_grow_on_a_huge_volume),
         mounted_test(test_punching_the_unwritten_end_keeps_the_size),
         mounted_test(test_tail_is_zeroed_only_after_the_size_commits),
         mounted_test(test_tail_that_is_zero_only_in_the_cache_is_written),

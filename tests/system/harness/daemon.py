@@ -48,6 +48,9 @@ class Mount:
                 )
             )
         wait_until(lambda: self.is_mounted() or self.has_exited(), "the mount", 60)
+        # The mount appears before the volume is recovered, and answers only after.
+        with suppress(OSError):
+            os.statvfs(self.root)
         assert self.is_mounted(), f"aiosfs exited with {self.status}: {self.log()}"
 
     def watch(self, pid):

@@ -68,7 +68,7 @@ class Lab:
         assert result.returncode == status, f"exit {result.returncode}: {result.stderr}"
         assert result.stdout == ""
         assert len(result.stderr.splitlines()) == 1, result.stderr
-        assert result.stderr.startswith("aiosfs: "), result.stderr
+        assert result.stderr.startswith(f"{Path(program).name}: "), result.stderr
         return result.stderr
 
     @contextmanager
