@@ -148,8 +148,17 @@ def test_a_partition_is_filled_without_touching_its_neighbours(lab, guest, lba):
         mount_volume /dev/nvme0n1p1 -o ro
         cmp payload $mnt/file
         unmount_volume cold.json
+        "$BUILD/aiosctl" probe /dev/ng0n1 --json >probe.json
+        mount_volume /dev/ng0n1 -o partition=1
+        rm $mnt/filler
+        fstrim $mnt
+        unmount_volume trimmed.json
     """
     guest.run(drive, script, lba=lba)
+    probe = guest.json("probe.json")
+    assert (probe["backend"], probe["partition"], probe["offset"]) == ("nvme", 1, start)
+    assert guest.json("trimmed.json")["counters"]["device_discarded_bytes"] > 4 * MIB
+    assert drive.path.stat().st_blocks * 512 < start + size + MIB - 4 * MIB
     assert_passthrough(guest)
     assert "No space left" in guest.text("full")
     neighbours_intact = drive.read(0, start) == front and drive.read(start + size, MIB) == back
@@ -203,8 +212,10 @@ def test_an_ordinary_user_with_little_lockable_memory(lab, guest):
         mount_volume /dev/nvme0n1
         "${as[@]}" cmp payload $mnt/file
         unmount_volume without-ng.json
+        "${as[@]}" "$BUILD/aiosctl" probe /dev/nvme0n1 --json >probe.json
     """
     guest.run(image, script)
+    assert "setfacl -m u:65534:rw /dev/ng0n1" in guest.json("probe.json")["faster_backend"]
     assert "Permission denied" in guest.text("denied")
     assert assert_passthrough(guest)["fixed_buffers"] is False
     assert guest.json("without-ng.json")["backend"] == "uring"

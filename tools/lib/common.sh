@@ -63,6 +63,7 @@ packages_for() {
 		# Debian 12's cargo is too old; its current one has another name.
 		rust) grep -qs '^12\.' /etc/debian_version && echo cargo-web || echo cargo ;;
 		compare) echo python3 procps fio fuse2fs rsync rocksdb-tools sysbench mariadb-server-core mariadb-client-core ;;
+		package) echo git build-essential debhelper ;;
 		test) echo libcmocka-dev python3-venv ;;
 		lint) echo clang-format clang-tidy shellcheck ;;
 		*) die "no package list is called $purpose" ;;
