@@ -132,10 +132,14 @@ core_sources = files(
   'src/fs/links.c',
   'src/fs/mount.c',
   'src/fs/nodes.c',
+  'src/fs/passes.c',
   'src/fs/reclaim.c',
   'src/fs/rename.c',
   'src/fs/superblock.c',
   'src/fs/xattrs.c',
+  'src/lane/handover.c',
+  'src/lane/lanes.c',
+  'src/lane/watcher.c',
 )
 option_sources = files(
   'src/fuse/mount_options.c',
@@ -182,6 +186,19 @@ executable(
   'tools/aiosctl/umount.c',
   dependencies: [core, fuse],
   link_with: options,
+  install: true,
+)
+subdir('tools/run')
+executable(
+  'aiosfs-run',
+  'tools/run/aiosfs-run.c',
+  c_args: [
+    '-DLIBRARY_DIR="@0@"'.format(lane_library_dir),
+    '-DINSTALLED_LIBRARY_DIR="@0@"'.format(get_option('prefix') / lane_library_dir),
+    '-DINSTALLED_BIN_DIR="@0@"'.format(get_option('prefix') / get_option('bindir')),
+  ],
+  include_directories: includes,
+  link_with: base,
   install: true,
 )
 subdir('packaging')

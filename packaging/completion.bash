@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Bash completion for aiosfs, aiosctl and aiosfs-compare.
+# Bash completion for aiosfs, aiosctl, aiosfs-compare and aiosfs-run.
 
 _aiosfs_offer() {
 	mapfile -t COMPREPLY < <(compgen -P "${3:-}" -W "$1" -- "$2")
@@ -8,7 +8,7 @@ _aiosfs_offer() {
 _aiosfs_mount_options() {
 	local words='ro rw kernel fakeroot uid= gid= umask= partition= offset= norecovery discard
 		directio lockfile= cache_size= commit= workers= writeback_cache relatime noatime strictatime
-		nodiratime noacl minixdf data= errors= transport= backend= commit_mode= poll= allow_other
+		nodiratime noacl minixdf data= errors= transport= backend= commit_mode= poll= lane= allow_other
 		auto_unmount fsname='
 	local last=${1##*,}
 	compopt -o nospace 2>/dev/null
@@ -46,3 +46,4 @@ _aiosfs_compare() {
 complete -o default -F _aiosfs aiosfs
 complete -o default -F _aiosctl aiosctl
 complete -o default -F _aiosfs_compare aiosfs-compare
+complete -F _command aiosfs-run

@@ -23,11 +23,12 @@ install_symlink(
 install_man(
   'man/aiosctl.1',
   'man/aiosfs-compare.1',
+  'man/aiosfs-run.1',
   'man/aiosfs.1',
   'man/mount.fuse.aiosfs.8',
   'man/umount.fuse.aiosfs.8',
 )
-foreach name : ['aiosctl', 'aiosfs', 'aiosfs-compare']
+foreach name : ['aiosctl', 'aiosfs', 'aiosfs-compare', 'aiosfs-run']
   install_data(
     'completion.bash',
     rename: name,

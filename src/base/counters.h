@@ -28,6 +28,10 @@
     X(cache_misses)                                                                                \
     X(cache_evictions)                                                                             \
     X(readahead_bytes)                                                                             \
+    X(lane_reads)                                                                                  \
+    X(lane_read_bytes)                                                                             \
+    X(lane_declined)                                                                               \
+    X(lane_joins)                                                                                  \
     X(lazy_inserts)                                                                                \
     X(lazy_abandoned)                                                                              \
     X(commits)                                                                                     \

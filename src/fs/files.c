@@ -52,6 +52,7 @@ void fs_close(struct fs *fs, struct fs_file *file)
     LIST_REMOVE(file, link);
     pthread_mutex_unlock(&fs->files_mutex);
 
+    pass_revoke(fs, file);
     readahead_stop(&file->readahead);
     if (file->can_write) {
         inode->writers--;

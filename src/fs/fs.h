@@ -176,3 +176,16 @@ int fs_fallocate(struct fs *fs, const struct caller *caller, struct fs_file *fil
 int fs_seek(struct fs *fs, struct fs_file *file, int whence, uint64_t *offset);
 int fs_fsync(struct fs *fs, struct fs_file *file, bool data_only);
 int fs_fsync_directory(struct fs *fs, struct inode *dir);
+
+/* Passes. Whoever knows one may read its file, until that is closed. */
+
+struct fs_pass {
+    uint64_t number;
+    uint64_t secret;
+};
+
+/* -EBADF if the file is open for writing. */
+int fs_issue_pass(struct fs *fs, struct fs_file *file, struct fs_pass *pass);
+/* As fs_read(). -EBADF for a bad pass, and -EBUSY while anyone has the file open for writing. */
+int fs_read_by_pass(struct fs *fs, struct fs_pass pass, uint64_t offset, size_t bytes,
+                    read_sink *sink, void *context);

@@ -14,6 +14,21 @@ struct fs_file {
     struct readahead readahead;
     atomic_uint error_cursor;
     LIST_ENTRY(fs_file) link;
+    /* Changed under the mutex of the passes. */
+    bool has_pass;
+    struct fs_pass pass;
+    unsigned pass_reads; /* in progress */
+};
+
+struct passes {
+    pthread_mutex_t mutex;
+    struct fs_file **files; /* by number; NULL where that is free */
+    size_t count;
+    size_t capacity;
+    size_t *free_numbers;
+    size_t free_count;
+    size_t free_capacity;
+    struct waitq read_ended;
 };
 
 struct fs {
@@ -31,6 +46,7 @@ struct fs {
 
     pthread_mutex_t files_mutex;
     LIST_HEAD(, fs_file) files;
+    struct passes passes;
 
     struct chore discarder; /* of its own, since a drive may take seconds over it */
     struct chore housekeeper;
@@ -50,6 +66,11 @@ void fs_note_change(struct fs *fs);
 void fs_record_errors(struct fs *fs);
 /* Unlocks a directory after a change, and commits if the mount or the directory asks for that. */
 int end_directory_change(struct fs *fs, struct inode *dir, int result);
+
+/* passes.c */
+/* Waits for the reads that are using it. */
+void pass_revoke(struct fs *fs, struct fs_file *file);
+void passes_destroy(struct passes *passes);
 
 /* reclaim.c */
 /*

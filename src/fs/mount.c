@@ -314,6 +314,7 @@ int fs_unmount(struct fs *fs)
     close_volume(fs);
     if (fs->cache)
         cache_destroy(fs->cache);
+    passes_destroy(&fs->passes);
     free(fs);
     return err;
 }

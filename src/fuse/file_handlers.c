@@ -4,11 +4,6 @@
 
 #include <limits.h>
 
-static struct fs_file *file_of(const struct fuse_file_info *info)
-{
-    return (struct fs_file *)(uintptr_t)info->fh;
-}
-
 static int open_file(fuse_req_t req, struct inode *inode, struct fuse_file_info *info)
 {
     struct fs_file *file = NULL;
@@ -84,9 +79,11 @@ static void handle_read(fuse_req_t req, fuse_ino_t node UNUSED, size_t bytes, of
                         struct fuse_file_info *info)
 {
     uint64_t start_ns = start_timing(LATENCY_READ_SUBMIT);
-    int err = fs_read(fs_of(req), file_of(info), offset, bytes, reply_data, req);
+    struct server *server = server_of(req);
+    int err = fs_read(server->fs, file_of(info), offset, bytes, reply_data, req);
     if (err)
         fuse_reply_err(req, -err);
+    lanes_note_ordinary_read(server->lanes);
     latency_record(LATENCY_READ, monotonic_ns() - start_ns);
 }
 

@@ -24,6 +24,11 @@ static inline struct inode *inode_of(fuse_req_t req, fuse_ino_t node)
     return server_inode(server_of(req), node);
 }
 
+static inline struct fs_file *file_of(const struct fuse_file_info *info)
+{
+    return (struct fs_file *)(uintptr_t)info->fh;
+}
+
 struct caller caller_of(fuse_req_t req);
 struct fuse_entry_param entry_parameters(fuse_req_t req, const struct fs_entry *entry);
 /* `entry` is used only if `err` is 0. */

@@ -1,9 +1,17 @@
-/* ioctls: those of aiosctl, lsattr, chattr and fstrim. */
+/* ioctls: those of aiosctl, the fast lane, lsattr, chattr and fstrim. */
 #include "fuse/control.h"
 #include "fuse/handlers.h"
 
 #include <linux/fs.h>
 #include <unistd.h>
+
+static void reply_filled(fuse_req_t req, int err, const void *reply, size_t bytes)
+{
+    if (err)
+        fuse_reply_err(req, -err);
+    else
+        fuse_reply_ioctl(req, 0, reply, bytes);
+}
 
 static void reply_stats(fuse_req_t req, bool as_json)
 {
@@ -35,10 +43,7 @@ static void trim(fuse_req_t req, struct fstrim_range range)
                   ? fs_trim(fs_of(req), range.start, range.len, range.minlen, &trimmed)
                   : -EPERM;
     range.len = trimmed;
-    if (err)
-        fuse_reply_err(req, -err);
-    else
-        fuse_reply_ioctl(req, 0, &range, sizeof(range));
+    reply_filled(req, err, &range, sizeof(range));
 }
 
 static void handle_control(fuse_req_t req, unsigned command)
@@ -49,6 +54,19 @@ static void handle_control(fuse_req_t req, unsigned command)
         reply_synced(req);
     else
         reply_stats(req, command == CONTROL_STATS_JSON);
+}
+
+/* The kernel says which open file this came through, and that is the client's proof. */
+static void issue_pass(fuse_req_t req, struct fs_file *file)
+{
+    struct lane_pass pass;
+    reply_filled(req, lanes_issue_pass(server_of(req)->lanes, file, &pass), &pass, sizeof(pass));
+}
+
+static void join_lane(fuse_req_t req, struct lane_join join)
+{
+    int err = lanes_join(server_of(req)->lanes, fuse_req_ctx(req)->uid, &join);
+    reply_filled(req, err, &join, sizeof(join));
 }
 
 /* The same flags under the numbers of FS_IOC_FSGETXATTR. */
@@ -74,10 +92,7 @@ static void set_flags(fuse_req_t req, fuse_ino_t node, uint32_t flags)
     struct caller caller = caller_of(req);
     int err = fs_set_flags(fs_of(req), &caller, inode_of(req, node), flags);
     refresh_attributes(req, node);
-    if (err)
-        fuse_reply_err(req, -err);
-    else
-        fuse_reply_ioctl(req, 0, NULL, 0);
+    reply_filled(req, err, NULL, 0);
 }
 
 static void set_extended(fuse_req_t req, fuse_ino_t node, const struct fsxattr *wanted)
@@ -97,12 +112,17 @@ static void set_extended(fuse_req_t req, fuse_ino_t node, const struct fsxattr *
 
 /* Several are declared with a long and used with an int, so all of those get four bytes. */
 static void handle_ioctl(fuse_req_t req, fuse_ino_t node, unsigned command, void *argument UNUSED,
-                         struct fuse_file_info *info UNUSED, unsigned flags UNUSED,
-                         const void *input, size_t input_bytes, size_t output_bytes UNUSED)
+                         struct fuse_file_info *info, unsigned flags UNUSED, const void *input,
+                         size_t input_bytes, size_t output_bytes UNUSED)
 {
     struct inode *inode = inode_of(req, node);
     if (command == CONTROL_SYNC || command == CONTROL_STATS_TEXT || command == CONTROL_STATS_JSON)
         handle_control(req, command);
+    else if (command == LANE_GET_PASS && S_ISREG(inode->type))
+        issue_pass(req, file_of(info));
+    else if (command == LANE_JOIN && S_ISREG(inode->type) &&
+             input_bytes >= sizeof(struct lane_join))
+        join_lane(req, *(const struct lane_join *)input);
     else if (command == FS_IOC_GETFLAGS)
         fuse_reply_ioctl(req, 0, &(uint32_t){fs_get_flags(inode)}, sizeof(uint32_t));
     else if (command == FS_IOC_GETVERSION)

@@ -24,6 +24,7 @@ const char *const DATA_MODE_WORDS[] = {
     [DATA_ORDERED] = "ordered", [DATA_JOURNAL] = "journal", NULL};
 const char *const TRANSPORT_WORDS[] = {
     [TRANSPORT_AUTO] = "auto", [TRANSPORT_DEV] = "dev", [TRANSPORT_URING] = "uring", NULL};
+const char *const LANE_WORDS[] = {[LANE_ON] = "on", [LANE_OFF] = "off", [LANE_BUSY] = "busy", NULL};
 static const char *const BACKEND_WORDS[] = {[BACKEND_AUTO] = "auto",
                                             [BACKEND_NVME] = "nvme",
                                             [BACKEND_URING] = "uring",
@@ -83,6 +84,7 @@ static void parse_tuning(struct word *word, struct options *options)
     struct fs_config *fs = &options->fs;
     struct cache_config *cache = &fs->cache;
     options->transport = word_choice(word, "transport", TRANSPORT_WORDS, options->transport);
+    options->lane = word_choice(word, "lane", LANE_WORDS, options->lane);
     options->device.backend = word_choice(word, "backend", BACKEND_WORDS, options->device.backend);
     options->sched.poll = word_choice(word, "poll", POLL_WORDS, options->sched.poll);
     fs->commit_mode = word_choice(word, "commit_mode", COMMIT_MODE_WORDS, fs->commit_mode);

@@ -49,6 +49,7 @@ static const char USAGE[] =
     "  backend=auto|nvme|uring|sync\n"
     "  commit_mode=auto|overlap|serial\n"
     "  poll=hybrid|off|iopoll|sqpoll\n"
+    "  lane=on|off|busy     the fast lane, for programs under aiosfs-run\n"
     "  preload=on|off, pool=on|off, fixedbufs=on|off, lazy_insert=on|off\n"
     "  and FUSE's own, such as allow_other, auto_unmount and fsname=NAME\n";
 

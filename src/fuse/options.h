@@ -3,6 +3,7 @@
 
 #include "fs/fs.h"
 #include "fuse/owners.h"
+#include "lane/lanes.h"
 
 #define FUSE_USE_VERSION 312
 #include <fuse_lowlevel.h>
@@ -32,6 +33,7 @@ struct options {
     struct device_options device;
     struct fs_config fs;
     enum transport_kind transport;
+    enum lane_mode lane;
     double attr_timeout_s;
     double entry_timeout_s;
     double negative_timeout_s;
@@ -45,6 +47,7 @@ extern const char *const POLL_WORDS[];
 extern const char *const COMMIT_MODE_WORDS[];
 extern const char *const DATA_MODE_WORDS[];
 extern const char *const TRANSPORT_WORDS[];
+extern const char *const LANE_WORDS[];
 
 /* The defaults. */
 void options_init(struct options *options);

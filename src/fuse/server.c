@@ -131,6 +131,7 @@ static int open_station(void *argument)
 void server_start(struct server *server)
 {
     is_serving = true;
+    server->lanes = lanes_create(server->sched, server->fs, server->options->lane);
     /* Backwards, since each listener may call on the next for help. */
     for (unsigned i = server->options->sched.workers; i-- > 0;)
         sched_call(server->sched, i, open_station, &server->stations[i]);
@@ -140,7 +141,7 @@ static int close_station(void *argument)
 {
     struct station *station = argument;
     station->is_closing = true;
-    station->worker->poller = NULL;
+    station->worker->pollers[POLLER_FUSE] = NULL;
     while (station->requests > 0)
         fiber_sleep(NS_PER_MS);
     return 0;
@@ -150,6 +151,7 @@ void server_stop(struct server *server)
 {
     for (unsigned i = 0; i < server->options->sched.workers; i++)
         sched_call(server->sched, i, close_station, &server->stations[i]);
+    lanes_destroy(server->lanes);
 }
 
 void server_destroy(struct server *server)

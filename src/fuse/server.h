@@ -15,6 +15,7 @@ struct server {
     struct sched *sched;
     struct device *device;
     struct fs *fs;
+    struct lanes *lanes;
     struct fuse_session *session;
     int fuse_fd;
     int ended_fd;         /* an eventfd, signalled when the kernel lets go of the mount */

@@ -30,6 +30,7 @@ static void put_setup(struct report *report, const struct server *server)
     report_string(report, "poll", POLL_WORDS[options->sched.poll]);
     report_string(report, "commit_mode", COMMIT_MODE_WORDS[options->fs.commit_mode]);
     report_string(report, "data", DATA_MODE_WORDS[options->fs.data_mode]);
+    report_string(report, "lane", LANE_WORDS[options->lane]);
     report_value(report, "workers", "%u", options->sched.workers);
     report_flag(report, "io_uring", server->sched->ring_error == 0);
     report_flag(report, "fixed_buffers", server->device->use_fixed_buffers);

@@ -150,7 +150,7 @@ void dev_listener_start(struct station *station)
         .is_listening = station->worker->index == 0,
         .readable.done = became_readable,
     };
-    station->worker->poller = &listener->poller;
+    station->worker->pollers[POLLER_FUSE] = &listener->poller;
 }
 
 void dev_listener_destroy(struct dev_listener *listener)

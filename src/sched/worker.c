@@ -89,8 +89,9 @@ static void sleep_until(struct worker *worker, uint64_t deadline_ns)
         worker->doorbell_armed = true;
         ring_watch(&worker->ring, worker->doorbell_fd, &worker->doorbell);
     }
-    if (worker->poller)
-        worker->poller->before_sleep(worker->poller);
+    for (unsigned i = 0; i < POLLER_KINDS; i++)
+        if (worker->pollers[i])
+            worker->pollers[i]->before_sleep(worker->pollers[i]);
     worker->is_asleep = true;
     if (!worker->has_mail && !worker->should_stop)
         ring_wait(&worker->ring, deadline_ns);
@@ -114,7 +115,10 @@ static bool should_spin(struct worker *worker, uint64_t now_ns, uint64_t idle_ns
     if (worker->device_requests > 0)
         return idle_ns < SPIN_FOR_DEVICE_NS;
     bool expects_request = idle_ns < SPIN_FOR_REQUEST_NS || now_ns < worker->lingers_until_ns;
-    return expects_request && worker->poller && worker->poller->is_hot(worker->poller);
+    for (unsigned i = 0; expects_request && i < POLLER_KINDS; i++)
+        if (worker->pollers[i] && worker->pollers[i]->is_hot(worker->pollers[i]))
+            return true;
+    return false;
 }
 
 static void spin_once(struct worker *worker, uint64_t now_ns)
@@ -132,8 +136,9 @@ static void run_loop(struct worker *worker)
         worked |= ring_reap(&worker->ring) > 0;
         if (worker->polled_ring && !ring_is_idle(worker->polled_ring))
             worked |= ring_reap(worker->polled_ring) > 0;
-        if (worker->poller)
-            worked |= worker->poller->poll(worker->poller);
+        for (unsigned i = 0; i < POLLER_KINDS; i++)
+            if (worker->pollers[i])
+                worked |= worker->pollers[i]->poll(worker->pollers[i]);
 
         uint64_t now_ns = monotonic_ns();
         uint64_t deadline_ns = fire_timers(worker, now_ns);

@@ -32,8 +32,14 @@ struct poller {
     bool (*poll)(struct poller *poller);
     /* Whether more work is likely enough to spin for. */
     bool (*is_hot)(struct poller *poller);
-    /* Arranges for new work to complete something on the ring. */
+    /* Arranges for new work to wake the worker, or to go elsewhere. */
     void (*before_sleep)(struct poller *poller);
+};
+
+enum poller_kind {
+    POLLER_FUSE,
+    POLLER_LANES,
+    POLLER_KINDS
 };
 
 TAILQ_HEAD(fiber_queue, fiber);
@@ -46,8 +52,8 @@ struct worker {
     struct ring ring;
     struct ring *polled_ring; /* a second one, for the device, under iopoll and sqpoll */
     struct context context;
-    struct poller *poller;
-    unsigned device_requests; /* in flight */
+    struct poller *pollers[POLLER_KINDS]; /* any may be NULL */
+    unsigned device_requests;             /* in flight */
     unsigned yield_state;
     struct spin_governor governor;
     uint64_t lingers_until_ns;

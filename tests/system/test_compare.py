@@ -79,7 +79,7 @@ def test_table_json_and_page_agree(folder):
 @pytest.mark.parametrize(
     "names",
     [
-        "randread-4k-2t seqread warmread libaio-32 io_uring-32 overwrite-fdatasync-4k-2t",
+        "randread-4k-2t seqread warmread reread libaio-32 io_uring-32 overwrite-fdatasync-4k-2t",
         "everyday varmail-2t fsync-beside-bulk",
         "readrandom-2t fillsync-2t",
         "oltp-insert-2t",
@@ -103,7 +103,8 @@ def test_the_studies_switch_what_they_say(folder):
     ablation, polling = report_in(folder)["results"]
     first, *steps = ablation["rows"][1:]
     assert (first["setup"]["backend"], first["setup"]["poll"]) == ("sync", "off")
-    assert [step["setup"]["fixed_buffers"] for step in steps] == [False] * 5 + [True]
+    assert [step["setup"]["fixed_buffers"] for step in steps] == [False] * 5 + [True] * 2
+    assert ["lane_reads_per_op" in step["figures"] for step in steps] == [False] * 6 + [True]
     assert all(step["verdict"] and step["figures"]["submit_us"] > 0 for step in steps)
     assert [row["setup"]["poll"] for row in polling["rows"][1:]] == ["off", "hybrid", "sqpoll"]
     assert "Left out: aiosfs poll=iopoll" in result.stdout

@@ -19,7 +19,10 @@ def test_everything_is_installed(stage):
     assert {path.name for path in stage.rglob("*")} >= {
         *("aiosfs", "aiosctl", "aiosfs-compare", "fuse2fs", "60-aiosfs-nvme.rules"),
         *("aiosfs.1", "aiosctl.1", "aiosfs-compare.1", "mount.fuse.aiosfs.8", "completions"),
+        *("aiosfs-run", "aiosfs-run.1"),
     }
+    library = run(next(stage.rglob("bin/aiosfs-run")), "printenv", "LD_PRELOAD").stdout
+    assert library.startswith(f"{stage}/")
 
 
 def test_the_manual_has_every_option_of_the_help():

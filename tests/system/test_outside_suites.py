@@ -7,9 +7,8 @@ import subprocess
 
 import pytest
 
-from harness.host import KIB, MIB, PROJECT, run
+from harness.host import KIB, MIB, OUTSIDE_PROGRAMS, run
 
-PROGRAMS = PROJECT / "build/suites/bin"
 ENVIRONMENT = {"NO_COLOR": "1", "RUST_BACKTRACE": "0"}
 
 # The nap must outlast a tick of the kernel's coarse clock. Every Debian has these two users.
@@ -61,9 +60,9 @@ BLOCK_SIZES = pytest.mark.parametrize("block_size", [1024, 4096], ids=["1k", "4k
 
 
 def program(name):
-    if not (PROGRAMS / name).exists():
-        pytest.skip(f"{PROGRAMS / name} is missing; tools/check builds it")
-    return PROGRAMS / name
+    if not (OUTSIDE_PROGRAMS / name).exists():
+        pytest.skip(f"{OUTSIDE_PROGRAMS / name} is missing; tools/check builds it")
+    return OUTSIDE_PROGRAMS / name
 
 
 def fresh_mount(lab, block_size, options="kernel"):

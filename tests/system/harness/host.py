@@ -12,7 +12,10 @@ WORKLOAD = PROJECT / "tools/lib/workload"
 BUILD = Path(os.environ.get("AIOSFS_BUILD", PROJECT / "build/check")).resolve()
 AIOSFS = BUILD / "aiosfs"
 AIOSCTL = BUILD / "aiosctl"
+AIOSFS_RUN = BUILD / "aiosfs-run"
 PROGRAMS = BUILD / "tests/system/programs"
+OUTSIDE_PROGRAMS = PROJECT / "build/suites/bin"
+FSX = OUTSIDE_PROGRAMS / "fsx"
 WITHOUT_IO_URING = PROGRAMS / "without_io_uring"
 IN_CI = os.environ.get("CI") == "true"
 URING_SWITCH = Path("/sys/module/fuse/parameters/enable_uring")

@@ -87,7 +87,8 @@ class Bench:
         contents, self.contents = self.contents, None
         with self.mounted(system) as mount:
             before, busy_before = mount.traffic(mount.stats()), busy_seconds()
-            outcome = job.run(self.setting)
+            launcher = (self.programs / "aiosfs-run",) if system.takes_lane else ()
+            outcome = job.run(replace(self.setting, launcher=launcher))
             ended, busy_after = time.perf_counter(), busy_seconds()
             stats, memory_kib = mount.stats(), mount.peak_memory_kib()
             after = mount.traffic(stats)
@@ -112,6 +113,8 @@ class Bench:
             figures |= {f"{key}_per_op": n / count for key, n in traffic._asdict().items()}
         if stats:
             figures["requests_per_op"] = stats["counters"]["fuse_requests"] / count
+            if system.takes_lane:
+                figures["lane_reads_per_op"] = stats["counters"]["lane_reads"] / count
             if outcome.least_writes:
                 figures["checkpoints"] = stats["counters"]["checkpoints"]
             kind = "fsync_submit" if outcome.least_writes else "read_submit"

@@ -1,7 +1,7 @@
 """Every workload: its name, its job, and who runs it where."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .crowded import SyncBesideBulk
 from .databases import FillSync, OltpInsert, ReadRandom, SqliteCommits
@@ -9,11 +9,12 @@ from .everyday import Creates, GitClone, Rsync, StreamingWrite, Untar
 from .fio import Read, SyncedWrite
 from .job import Job
 from .shell import KIB
-from .systems import AIOSFS, EXT4, FAST_COMMIT, FUSE2FS, System
+from .systems import AIOSFS, EXT4, FAST_COMMIT, FUSE2FS, LANE, System
 from .varmail import Varmail
 
 DEVICES = ("fast", "disk")
 PEERS = (EXT4, AIOSFS, FUSE2FS)
+READ_PEERS = (EXT4, AIOSFS, LANE, FUSE2FS)
 SYNC_PEERS = (EXT4, FAST_COMMIT, AIOSFS, FUSE2FS)
 RING = System("aiosfs ring", "aiosfs", "transport=uring")
 OVERLAP = System("aiosfs overlap", "aiosfs", "commit_mode=overlap")
@@ -57,13 +58,17 @@ SHORT_RUN = {
 def reads() -> Iterator[Workload]:
     for size in SIZES_KIB:
         title = f"Cold {size}K random read"
-        yield Workload(f"randread-{size}k", "randread", title, Read(size * KIB))
+        yield Workload(f"randread-{size}k", "randread", title, Read(size * KIB), READ_PEERS)
     for threads in MANY_THREADS[1:]:
         title = f"Cold 4K random read, {threads} threads"
-        systems = (EXT4, AIOSFS, RING, FUSE2FS)
+        systems = (EXT4, AIOSFS, RING, LANE, FUSE2FS)
         yield Workload(f"randread-4k-{threads}t", "randread", title, Read(threads=threads), systems)
-    yield Workload("warmread", "read", "Warm 4K random read", Read(is_warm=True))
-    yield Workload("seqread", "read", "Cold sequential read", Read(128 * KIB, is_sequential=True))
+    for name, title, job in (
+        ("warmread", "Warm 4K random read", Read(is_warm=True)),
+        ("reread", "4K random read, five passes from cold", Read(passes=5)),
+        ("seqread", "Cold sequential read", Read(128 * KIB, is_sequential=True)),
+    ):
+        yield Workload(name, "read", title, job, READ_PEERS)
     for engine, how in (("libaio", "libaio with O_DIRECT"), ("io_uring", "buffered io_uring")):
         for depth in (1, 32):
             title = f"Cold 4K random read, {how}, depth {depth}"
@@ -96,7 +101,7 @@ def data_journal() -> Iterator[Workload]:
 
 def applications() -> Iterator[Workload]:
     for group, title, make_job, systems in (
-        ("readrandom", "RocksDB readrandom", ReadRandom, PEERS),
+        ("readrandom", "RocksDB readrandom", ReadRandom, READ_PEERS),
         ("fillsync", "RocksDB fillsync", FillSync, SYNC_PEERS),
         ("varmail", "Varmail", Varmail, SYNC_PEERS),
         ("oltp-insert", "MariaDB oltp_insert", OltpInsert, SYNC_PEERS),
@@ -139,6 +144,7 @@ def studies() -> Iterator[Workload]:
         ("lazy insertion", "lazy_insert=off"),
         ("fixed buffers", "fixedbufs=off"),
     )
+    read_steps += (replace(LANE, label="+ fast lane"),)
     sync_steps = one_by_one(
         *block_layer,
         ("overlapped commit", "commit_mode=serial"),

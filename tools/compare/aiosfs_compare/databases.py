@@ -27,6 +27,7 @@ class RocksDbJob(Job):
 
     def db_bench(self, setting: Setting, *options: str) -> str:
         return run(
+            *setting.launcher,
             *("db_bench", f"--db={setting.root}/rocksdb", f"--value_size={VALUE_BYTES}"),
             *("--compression_type=none", "--histogram", *options),
         )

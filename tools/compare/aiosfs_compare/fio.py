@@ -9,12 +9,14 @@ from .job import Job, Outcome, Setting
 from .shell import KIB, MIB, CompareError, run
 
 WARM_BYTES = 64 * MIB
+REPEATED_BYTES = 32 * MIB
 OVERWRITTEN_BYTES = 64 * MIB
 
 
 def run_fio(setting: Setting, *options: str) -> dict[str, Any]:
     report = setting.stock / "fio.json"
     run(
+        *setting.launcher,
         *("fio", "--name=job", "--output-format=json", f"--output={report}", "--thread"),
         # fio takes a colon to part the names of several folders.
         "--directory=" + str(setting.root).replace(":", r"\:"),
@@ -47,7 +49,7 @@ class FioJob(Job):
 
 @dataclass(frozen=True)
 class Read(FioJob):
-    """Each thread has its own part of one file, and no cold block is read twice."""
+    """Each thread has its own part of one file, and no pass reads a block twice."""
 
     block_bytes: int = 4 * KIB
     threads: int = 1
@@ -55,6 +57,8 @@ class Read(FioJob):
     is_warm: bool = False
     engine: str = "psync"
     depth: int = 1
+    # More than one go over a small part, which starts cold.
+    passes: int = 1
 
     @property
     def unit(self) -> str:
@@ -81,12 +85,15 @@ class Read(FioJob):
             with (setting.root / "large").open("rb") as file:
                 file.read(share)
             options.append("--time_based")
+        if self.passes > 1:
+            share = min(share, REPEATED_BYTES)
+            options += [f"--loops={self.passes}", "--runtime=0"]
         read = run_fio(setting, *options, f"--size={share}", f"--offset_increment={share}")["read"]
         return Outcome(
             read["io_bytes"] / MIB if self.is_sequential else read["total_ios"],
             read["total_ios"] / read["iops"],
             *percentiles_us(read["lat_ns"]),
-            least_read_bytes=0 if self.is_warm else read["io_bytes"],
+            least_read_bytes=0 if self.is_warm else read["io_bytes"] // self.passes,
         )
 
 

@@ -18,6 +18,8 @@ class Setting:
     stock: Path
     seconds: float
     volume_bytes: int
+    # Goes before the command of a job that reads.
+    launcher: tuple[Path, ...] = ()
 
     @property
     def data_bytes(self) -> int:

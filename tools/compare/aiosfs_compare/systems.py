@@ -22,11 +22,14 @@ class System:
     features: str = ""
     # In an ablation, the key of aiosctl's report that must show this step to be in use.
     evidence: str = ""
+    # Its programs run under aiosfs-run.
+    takes_lane: bool = False
 
 
 EXT4 = System("ext4", "ext4")
 FAST_COMMIT = System("ext4 fast_commit", "ext4", features="fast_commit")
 AIOSFS = System("aiosfs", "aiosfs")
+LANE = System("aiosfs fast lane", "aiosfs", takes_lane=True)
 FUSE2FS = System("fuse2fs", "fuse2fs")
 
 MOUNT_TYPES = {"ext4": r"ext4", "aiosfs": r"fuse\.aiosfs", "fuse2fs": r"fuse(blk)?\.ext4"}

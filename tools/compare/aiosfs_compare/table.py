@@ -7,6 +7,7 @@ from .shell import KIB
 
 EMULATED = "EMULATED DRIVE: this run tests the path. Its timings are not results."
 NO_JOURNAL = "fuse2fs writes no journal, so its syncs promise less than the others'."
+FAST_LANE = "In the fast lane's rows the program runs under aiosfs-run, and may bypass FUSE."
 NOTABLE_LOAD = 0.3
 COLUMNS = {
     "p50 µs": "p50_us",
@@ -46,6 +47,8 @@ def extra_cells(result: Result, row: Row) -> dict[str, str]:
         return {"to submit µs": figure(figures.get("submit_us")), "this step": row.verdict or ""}
     if has_figure(result, "bulk_mib_per_s"):
         return {"bulk MiB/s": figure(figures.get("bulk_mib_per_s"))}
+    if has_figure(result, "lane_reads_per_op"):
+        return {"lane reads/op": figure(figures.get("lane_reads_per_op"))}
     if not has_figure(result, "checkpoints"):
         return {}
     if "writes_per_op" not in figures:
@@ -107,6 +110,8 @@ def caveats(report: Report) -> list[str]:
         lines.append(f"Other programs kept {report.busy_cpus:.1f} CPUs busy, which skews all this.")
     if any(row.kind == "fuse2fs" for result in report.results for row in result.rows):
         lines.append(NO_JOURNAL)
+    if any(has_figure(result, "lane_reads_per_op") for result in report.results):
+        lines.append(FAST_LANE)
     for omission in report.left_out:
         names = list(dict.fromkeys(omission.workloads))
         where = ", ".join(names) if len(names) <= 4 else f"{len(names)} workloads"

@@ -1,0 +1,94 @@
+/*
+ * The library that aiosfs-run preloads. It lives in a program that knows nothing of it, so it keeps
+ * no descriptor open, waits for no lock and calls no malloc. Whenever it is unsure, it leaves the
+ * read to the ordinary system call.
+ */
+#pragma once
+
+#include "lane/protocol.h"
+
+#include <sys/uio.h>
+
+#define PER_THREAD static _Thread_local __attribute__((tls_model("initial-exec")))
+#define AT_POSITION ((off_t)-1)
+#define NOT_TAKEN ((ssize_t)-2)
+
+/* A read, as the program asked for it. */
+struct call {
+    int fd;
+    const struct iovec *vectors;
+    int count;
+    off_t offset;        /* or AT_POSITION */
+    bool has_own_vector; /* `vectors` is ours, and so safe to look at */
+};
+
+/* What the kernel says that a descriptor leads to, at this moment. */
+struct identity {
+    uint64_t device;
+    uint64_t mount;
+    uint64_t ino;
+    uint64_t ctime_ns;
+};
+
+/* choice.c */
+/* True for most reads of a descriptor that has lately had no use for the lane. It is cheap. */
+bool is_resting(int fd);
+/* The call's result, with errno set, or NOT_TAKEN. */
+ssize_t try_lane(struct call call);
+
+/* passes.c */
+enum pass_state {
+    PASS_HELD,
+    PASS_NOT_YET, /* it would not pay for one read */
+    PASS_REFUSED,
+};
+
+struct known_file {
+    struct identity identity;
+    struct lane_pass pass;
+};
+
+/* False unless it is a regular file that may be on a FUSE mount. `size` may be NULL. */
+bool identify(int fd, struct identity *identity, uint64_t *size);
+/* Another thread may put another file behind a descriptor at any time. */
+bool is_still(int fd, const struct identity *identity);
+/* Fills in the pass for the identity. */
+enum pass_state pass_for(int fd, struct known_file *file);
+void pass_forget(int fd);
+
+/* ride.c */
+struct ride {
+    struct call call; /* with vectors that are safe to look at */
+    struct known_file file;
+    uint64_t offset;
+    size_t bytes;
+    bool is_direct;
+};
+
+enum ride_outcome {
+    RIDE_DELIVERED,
+    RIDE_DECLINED,
+    RIDE_REFUSED, /* and the next will be too */
+};
+
+/* Sets `*result` if it has done the read, which it may have in the ordinary way. */
+enum ride_outcome ride_lane(const struct ride *ride, ssize_t *result);
+
+/* lanes.c. Block signals and cancellation from the claim to the release. */
+struct own_lane;
+/* A lane that the daemon is watching; else NULL, and `*is_refused` says if there will be none. */
+struct own_lane *lane_claim(int fd, const struct known_file *file, bool *is_refused);
+/* False if the daemon has stopped watching. */
+bool lane_ask(struct own_lane *own, const struct lane_pass *pass, uint64_t offset, size_t bytes);
+/* LANE_CLOSED also stands for no answer. `*data` is good until the release. */
+enum lane_state lane_await(struct own_lane *own, const uint8_t **data);
+void lane_release(struct own_lane *own);
+
+/* join.c: NULL on failure. */
+struct lane *lane_join(int fd, const struct identity *identity);
+
+/* process.c: zeroed memory, the same for all threads, that is zero again in a child. May be NULL.
+ */
+void *process_memory(void *_Atomic *place, size_t bytes);
+/* Copies within this process, and fails on a bad address as a system call would. */
+bool copy_checked(const struct iovec *to, int count, const void *from, size_t bytes);

@@ -1,0 +1,100 @@
+/* The C library's read functions, as the program sees them. */
+/* With these, the headers would rename or define the functions that we define. */
+#undef _FILE_OFFSET_BITS
+#undef _FORTIFY_SOURCE
+
+#include "client.h"
+
+#include <dlfcn.h>
+
+#define EXPORT __attribute__((visibility("default")))
+#define ALIAS_OF(name) __attribute__((visibility("default"), alias(#name)))
+
+_Static_assert(sizeof(off_t) == sizeof(off64_t), "the 64-bit forms are taken to be the same");
+
+static struct {
+    __typeof__(read) *read;
+    __typeof__(pread) *pread;
+    __typeof__(readv) *readv;
+    __typeof__(preadv) *preadv;
+    __typeof__(preadv2) *preadv2;
+} next;
+
+/* dlsym() is not safe in a signal handler, so this runs early; but another constructor may read. */
+__attribute__((constructor)) static void find_next(void)
+{
+    next.read = dlsym(RTLD_NEXT, "read");
+    next.pread = dlsym(RTLD_NEXT, "pread64");
+    next.readv = dlsym(RTLD_NEXT, "readv");
+    next.preadv = dlsym(RTLD_NEXT, "preadv64");
+    next.preadv2 = dlsym(RTLD_NEXT, "preadv64v2");
+}
+
+static ssize_t offer(struct call call, bool is_valid)
+{
+    if (!next.preadv2)
+        find_next();
+    return !is_valid || call.fd < 0 || is_resting(call.fd) ? NOT_TAKEN : try_lane(call);
+}
+
+/* NOLINTBEGIN(readability-inconsistent-declaration-parameter-name): glibc's are reserved. */
+
+EXPORT ssize_t read(int fd, void *buffer, size_t bytes)
+{
+    struct iovec vector = {buffer, bytes};
+    ssize_t result = offer((struct call){fd, &vector, 1, AT_POSITION, true}, true);
+    return result == NOT_TAKEN ? next.read(fd, buffer, bytes) : result;
+}
+
+EXPORT ssize_t pread(int fd, void *buffer, size_t bytes, off_t offset)
+{
+    struct iovec vector = {buffer, bytes};
+    ssize_t result = offer((struct call){fd, &vector, 1, offset, true}, offset >= 0);
+    return result == NOT_TAKEN ? next.pread(fd, buffer, bytes, offset) : result;
+}
+
+EXPORT ssize_t readv(int fd, const struct iovec *vectors, int count)
+{
+    ssize_t result = offer((struct call){fd, vectors, count, AT_POSITION, false}, true);
+    return result == NOT_TAKEN ? next.readv(fd, vectors, count) : result;
+}
+
+EXPORT ssize_t preadv(int fd, const struct iovec *vectors, int count, off_t offset)
+{
+    ssize_t result = offer((struct call){fd, vectors, count, offset, false}, offset >= 0);
+    return result == NOT_TAKEN ? next.preadv(fd, vectors, count, offset) : result;
+}
+
+EXPORT ssize_t preadv2(int fd, const struct iovec *vectors, int count, off_t offset, int flags)
+{
+    ssize_t result =
+        offer((struct call){fd, vectors, count, offset, false}, offset >= AT_POSITION && !flags);
+    return result == NOT_TAKEN ? next.preadv2(fd, vectors, count, offset, flags) : result;
+}
+
+/* NOLINTEND(readability-inconsistent-declaration-parameter-name) */
+
+_Noreturn void __chk_fail(void);
+EXPORT ssize_t __read_chk(int fd, void *buffer, size_t bytes, size_t room);
+EXPORT ssize_t __pread_chk(int fd, void *buffer, size_t bytes, off_t offset, size_t room);
+
+ssize_t __read_chk(int fd, void *buffer, size_t bytes, size_t room)
+{
+    if (bytes > room)
+        __chk_fail();
+    return read(fd, buffer, bytes);
+}
+
+ssize_t __pread_chk(int fd, void *buffer, size_t bytes, off_t offset, size_t room)
+{
+    if (bytes > room)
+        __chk_fail();
+    return pread(fd, buffer, bytes, offset);
+}
+
+/* NOLINTBEGIN(readability-redundant-declaration) */
+ALIAS_OF(pread) __typeof__(pread) pread64;
+ALIAS_OF(preadv) __typeof__(preadv) preadv64;
+ALIAS_OF(preadv2) __typeof__(preadv2) preadv64v2;
+ALIAS_OF(__pread_chk) __typeof__(__pread_chk) __pread64_chk;
+/* NOLINTEND(readability-redundant-declaration) */

@@ -1,0 +1,92 @@
+/* One read on a lane, with all that the system call would have done around it. */
+#include "client.h"
+
+#include <fcntl.h>
+#include <pthread.h>
+#include <signal.h>
+
+/* The last read that went past the kernel's cache. */
+PER_THREAD struct {
+    int fd;
+    uint64_t offset;
+    size_t bytes;
+} bypassed;
+
+/*
+ * The kernel gets a copy after all, from the daemon's cache, while the device works on the next
+ * read. A repeat then finds it there, as it would without us. To any other file this is harmless.
+ */
+static void insert_lazily(void)
+{
+    if (bypassed.bytes > 0)
+        posix_fadvise(bypassed.fd, (off_t)bypassed.offset, (off_t)bypassed.bytes,
+                      POSIX_FADV_WILLNEED);
+    bypassed.bytes = 0;
+}
+
+static bool fetch(const struct ride *ride, struct own_lane *lane)
+{
+    const struct call *call = &ride->call;
+    if (!lane_ask(lane, &ride->file.pass, ride->offset, ride->bytes))
+        return false;
+    insert_lazily();
+    const uint8_t *data;
+    enum lane_state answer = lane_await(lane, &data);
+    if (answer == LANE_BAD_PASS)
+        pass_forget(call->fd);
+    if (answer != LANE_DELIVERED || !copy_checked(call->vectors, call->count, data, ride->bytes))
+        return false;
+    bypassed.fd = call->fd;
+    bypassed.offset = ride->offset;
+    bypassed.bytes = ride->is_direct ? 0 : ride->bytes;
+    return true;
+}
+
+/* For a range that was taken from the file's position, but did not come over the lane. */
+static ssize_t read_taken_range(const struct ride *ride, off_t offset)
+{
+    const struct call *call = &ride->call;
+    ssize_t result = syscall(SYS_preadv, call->fd, call->vectors, call->count, offset, 0L);
+    int error = errno;
+    off_t unread = (off_t)ride->bytes - (result > 0 ? result : 0);
+    if (unread > 0)
+        lseek(call->fd, -unread, SEEK_CUR);
+    errno = error;
+    return result;
+}
+
+enum ride_outcome ride_lane(const struct ride *ride, ssize_t *result)
+{
+    const struct call *call = &ride->call;
+    pthread_testcancel();
+    /* A handler or a cancellation could leave, or fork, with the lane half used. */
+    int cancel_state;
+    sigset_t all;
+    sigset_t mask;
+    sigfillset(&all);
+    pthread_sigmask(SIG_BLOCK, &all, &mask);
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
+
+    bool is_refused;
+    bool is_delivered = false;
+    off_t taken_end = -1;
+    struct own_lane *lane = lane_claim(call->fd, &ride->file, &is_refused);
+    if (lane) {
+        /* The kernel moves the position atomically, so those who share it get different ranges. */
+        if (call->offset == AT_POSITION)
+            taken_end = lseek(call->fd, (off_t)ride->bytes, SEEK_CUR);
+        if (call->offset != AT_POSITION || (uint64_t)taken_end == ride->offset + ride->bytes)
+            is_delivered = fetch(ride, lane);
+        lane_release(lane);
+    }
+    pthread_setcancelstate(cancel_state, NULL);
+    pthread_sigmask(SIG_SETMASK, &mask, NULL);
+
+    if (is_delivered)
+        *result = (ssize_t)ride->bytes;
+    else if (taken_end >= 0)
+        *result = read_taken_range(ride, taken_end - (off_t)ride->bytes);
+    if (is_refused)
+        return RIDE_REFUSED;
+    return is_delivered ? RIDE_DELIVERED : RIDE_DECLINED;
+}
