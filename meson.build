@@ -149,6 +149,7 @@ option_sources = files(
 )
 fuse_sources = files(
   'src/fuse/attribute_handlers.c',
+  'src/fuse/auto_unmount.c',
   'src/fuse/daemon.c',
   'src/fuse/fast_commit.c',
   'src/fuse/file_handlers.c',

@@ -1,5 +1,6 @@
 /* aiosfs: mounts a volume, serves it, and leaves it clean. */
 #include "base/log.h"
+#include "fuse/auto_unmount.h"
 #include "fuse/daemon.h"
 #include "fuse/source.h"
 
@@ -30,15 +31,21 @@ static int unmount_volume(void *argument)
 /* All that can refuse comes before the first write to the source. */
 static int serve(struct server *server, int ready_fd)
 {
+    const struct options *options = server->options;
+    int unmounter_fd = options->auto_unmount ? auto_unmount_start(options->mountpoint) : -1;
+    if (options->auto_unmount && unmounter_fd < 0)
+        return unmounter_fd;
     int signal_fd = daemon_catch_signals();
-    int err = signal_fd < 0 ? signal_fd : sched_start(&server->options->sched, &server->sched);
+    int err = signal_fd < 0 ? signal_fd : sched_start(&options->sched, &server->sched);
     if (err)
         return err;
     err = sched_call(server->sched, 0, open_device, server);
     if (!err)
         err = server_mount(server);
-    if (!err)
+    if (!err) {
+        auto_unmount_arm(unmounter_fd);
         err = sched_call(server->sched, 0, mount_volume, server);
+    }
     if (!err) {
         server_start(server);
         daemon_ready(ready_fd);

@@ -165,6 +165,7 @@ static void parse_owners(struct word *word, struct owners *owners)
 
 static void parse_process(struct word *word, struct options *options)
 {
+    options->auto_unmount |= word_is(word, "auto_unmount");
     const char *path = word_value(word, "lockfile");
     if (path && !*path)
         word_reject(word, "a path");

@@ -38,6 +38,7 @@ static const char USAGE[] =
     "  discard              give freed space back to SOURCE\n"
     "  directio             bypass the host's cache for an image\n"
     "  lockfile=PATH        exists until the last write is done\n"
+    "  auto_unmount         clear away the mount if the daemon dies\n"
     "  cache_size=128M      at least 8M\n"
     "  commit=5             the most seconds between commits\n"
     "  workers=N            one for each CPU, up to 16\n"
@@ -51,7 +52,7 @@ static const char USAGE[] =
     "  poll=hybrid|off|iopoll|sqpoll\n"
     "  lane=on|off|busy     the fast lane, for programs under aiosfs-run\n"
     "  preload=on|off, pool=on|off, fixedbufs=on|off, lazy_insert=on|off\n"
-    "  and FUSE's own, such as allow_other, auto_unmount and fsname=NAME\n";
+    "  and FUSE's own, such as allow_other and fsname=NAME\n";
 
 static unsigned default_workers(void)
 {

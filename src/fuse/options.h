@@ -26,6 +26,7 @@ struct options {
     bool foreground;
     bool acts_as_fuse2fs; /* it was called by that name */
     char *lock_path;
+    bool auto_unmount;
     bool has_oom_score;
     long oom_score;
     struct owners owners;

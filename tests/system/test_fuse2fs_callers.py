@@ -113,6 +113,17 @@ def test_singularity(lab, sandbox):
     assert image.inode_field("upper/old", "Size") == "8"
 
 
+def test_auto_unmount_as_a_user(lab, sandbox):
+    sandbox.take(lab.image())
+    sandbox.run("""
+        fuse2fs image mnt -f -o auto_unmount &
+        mounted mnt
+        ls mnt
+        kill -KILL $!
+        timeout 30 sh -c 'while grep -q " $PWD/mnt fuse" /proc/self/mounts; do sleep 0.02; done'
+    """)
+
+
 @pytest.mark.parametrize(
     "call",
     [

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.host import AIOSFS_RUN, FSX, MIB, PROGRAMS, SCRIPTS, run, wait_until
+from harness.host import AIOSCTL, AIOSFS_RUN, FSX, MIB, PROGRAMS, SCRIPTS, run, wait_until
 from harness.lane import contents
 
 CLIENT = [AIOSFS_RUN, sys.executable, SCRIPTS / "lane_client.py"]
@@ -181,7 +181,12 @@ def test_the_launcher(lab):
     ):
         result = run(AIOSFS_RUN, *command, check=False)
         assert (result.returncode, words in result.stderr) == (status, True)
-    environment = os.environ | {"LD_PRELOAD": "libm.so.6"}
+    # In tools/check, this is a program built with AddressSanitizer.
+    assert "aiosctl" in run(AIOSFS_RUN, AIOSCTL, "--version").stdout
+    environment = os.environ | {
+        "LD_PRELOAD": "libm.so.6",
+        "ASAN_OPTIONS": "verify_asan_link_order=0",
+    }
     shown = run(AIOSFS_RUN, AIOSFS_RUN, "printenv", "LD_PRELOAD", env=environment).stdout
     assert [Path(path).name for path in shown.strip().split(":")] == [
         "libm.so.6",

@@ -92,6 +92,13 @@ ssize_t __pread_chk(int fd, void *buffer, size_t bytes, off_t offset, size_t roo
     return pread(fd, buffer, bytes, offset);
 }
 
+/* Otherwise a program that was built with AddressSanitizer refuses to start behind us. */
+EXPORT const char *__asan_default_options(void);
+const char *__asan_default_options(void)
+{
+    return "verify_asan_link_order=0";
+}
+
 /* NOLINTBEGIN(readability-redundant-declaration) */
 ALIAS_OF(pread) __typeof__(pread) pread64;
 ALIAS_OF(preadv) __typeof__(preadv) preadv64;
