@@ -138,6 +138,7 @@ core_sources = files(
   'src/fs/superblock.c',
   'src/fs/xattrs.c',
   'src/lane/handover.c',
+  'src/lane/history.c',
   'src/lane/lanes.c',
   'src/lane/watcher.c',
 )

@@ -63,7 +63,7 @@ static void deliver_unless_written(void *context, const struct iovec *pieces, si
 }
 
 int fs_read_by_pass(struct fs *fs, struct fs_pass pass, uint64_t offset, size_t bytes,
-                    read_sink *sink, void *context)
+                    read_sink *sink, void *context, uint32_t *ino)
 {
     struct passes *passes = &fs->passes;
     pthread_mutex_lock(&passes->mutex);
@@ -75,6 +75,7 @@ int fs_read_by_pass(struct fs *fs, struct fs_pass pass, uint64_t offset, size_t 
     if (!is_valid)
         return -EBADF;
 
+    *ino = file->inode->ino;
     struct guarded_sink guarded = {file->inode, sink, context, file->inode->writers > 0};
     int err = guarded.has_writers
                   ? 0

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "lane/handover.h"
+#include "lane/history.h"
 #include "lane/lanes.h"
 #include "sched/chore.h"
 
@@ -12,6 +13,7 @@ struct lane_end {
     uid_t uid;
     LIST_ENTRY(lane_end) all_link; /* under the mutex of `lanes` */
     LIST_ENTRY(lane_end) watched_link;
+    unsigned eagerness;
     bool is_watched;
     bool is_serving;
     bool was_used; /* since the reaper last came by */
@@ -36,6 +38,7 @@ struct lanes {
     enum lane_mode mode;
     uint64_t id;
     struct watcher *watchers;
+    struct history *history;
     atomic_uint count;
     pthread_mutex_t mutex;
     LIST_HEAD(, lane_end) all;

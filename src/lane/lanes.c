@@ -80,6 +80,7 @@ struct lanes *lanes_create(struct sched *sched, struct fs *fs, enum lane_mode mo
         .mode = mode,
         .id = (uint64_t)random_u32() << 32 | random_u32() | 1,
         .watchers = must_zalloc(sched->config.workers * sizeof(struct watcher)),
+        .history = must_zalloc(sizeof(struct history)),
     };
     for (unsigned i = 0; i < sched->config.workers; i++)
         watcher_init(&lanes->watchers[i], lanes, &sched->workers[i]);
@@ -99,6 +100,7 @@ void lanes_destroy(struct lanes *lanes)
 {
     for (unsigned i = 0; i < lanes->sched->config.workers; i++)
         sched_call(lanes->sched, i, end_watcher, &lanes->watchers[i]);
+    free(lanes->history);
     free(lanes->watchers);
     free(lanes);
 }

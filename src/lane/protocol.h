@@ -18,6 +18,7 @@
 
 #define LANE_VERSION 1
 #define LANE_MAX_BYTES (128 * KIB)
+#define LANE_STRETCH_BYTES (128 * KIB)
 
 /* The right to read one open file, until that is closed. */
 struct lane_pass {
@@ -37,6 +38,13 @@ enum lane_state {
     LANE_CLOSED,
 };
 
+/* What the client should have the kernel cache, after a delivery. */
+enum lane_advice {
+    LANE_KEEP_NOTHING,
+    LANE_KEEP_READ,
+    LANE_KEEP_STRETCH, /* and the rest of the aligned LANE_STRETCH_BYTES in which it begins */
+};
+
 /* The daemon trusts none of it, not even what it wrote itself. */
 struct lane {
     _Atomic uint32_t state;
@@ -50,6 +58,7 @@ struct lane {
     _Atomic uint64_t pass_secret;
     _Atomic uint64_t offset;
     _Atomic uint64_t bytes;
+    _Atomic uint32_t advice;
 
     _Alignas(4096) uint8_t data[LANE_MAX_BYTES];
 };

@@ -20,16 +20,22 @@ static void deliver(void *context, const struct iovec *pieces, size_t count)
     delivery->is_whole = next == delivery->lane->data + delivery->bytes;
 }
 
-static enum lane_state read_for(struct fs *fs, struct lane *lane)
+static enum lane_state read_for(struct lane_end *end)
 {
+    struct lanes *lanes = end->watcher->lanes;
+    struct lane *lane = end->handover.memory;
     struct fs_pass pass = {lane->pass_number, lane->pass_secret};
     struct delivery delivery = {.lane = lane, .bytes = lane->bytes};
     uint64_t offset = lane->offset;
     if (delivery.bytes == 0 || delivery.bytes > LANE_MAX_BYTES || offset > INT64_MAX)
         return LANE_DECLINED;
-    int err = fs_read_by_pass(fs, pass, offset, delivery.bytes, deliver, &delivery);
+    struct carried_read read = {.offset = offset, .bytes = delivery.bytes};
+    int err = fs_read_by_pass(lanes->fs, pass, offset, read.bytes, deliver, &delivery, &read.ino);
     if (err || !delivery.is_whole)
         return err == -EBADF ? LANE_BAD_PASS : LANE_DECLINED;
+    read.needed_device = fiber_self()->request_began_ns == 0;
+    atomic_store_explicit(&lane->advice, history_advise(lanes->history, &read, &end->eagerness),
+                          memory_order_relaxed);
     COUNT(lane_reads, 1);
     COUNT(lane_read_bytes, delivery.bytes);
     return LANE_DELIVERED;
@@ -49,7 +55,7 @@ static void serve(void *argument)
     struct fiber *fiber = fiber_self();
     fiber->submit_latency = LATENCY_READ_SUBMIT;
     uint64_t start_ns = fiber->request_began_ns = monotonic_ns();
-    enum lane_state answer = read_for(end->watcher->lanes->fs, lane);
+    enum lane_state answer = read_for(end);
     watcher_watch(end);
     COUNT(lane_declined, answer != LANE_DELIVERED);
     announce(lane, answer);

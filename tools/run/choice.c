@@ -85,7 +85,7 @@ static bool measure(struct ride *ride, struct iovec *own_vectors)
         return false;
     if (!call->has_own_vector) {
         size_t bytes = call->count * sizeof(*own_vectors);
-        if (!copy_checked(&(struct iovec){own_vectors, bytes}, 1, call->vectors, bytes))
+        if (!copy_checked(own_vectors, call->vectors, bytes))
             return false;
         call->vectors = own_vectors;
     }
@@ -116,17 +116,21 @@ enum residency {
     KERNEL_WILL_NOT_SAY,
 };
 
-static enum residency residency_of(const struct ride *ride)
+static enum residency residency_of(struct ride *ride)
 {
     uint64_t range[] = {ride->offset, ride->bytes};
     struct {
         uint64_t cached_pages;
-        uint64_t others[4];
+        uint64_t dirty_pages;
+        uint64_t writeback_pages;
+        uint64_t evicted_pages;
+        uint64_t recently_evicted_pages;
     } found;
     if (ride->is_direct)
         return NOT_IN_KERNEL;
     if (syscall(SYS_cachestat, ride->call.fd, range, &found, 0) != 0)
         return KERNEL_WILL_NOT_SAY;
+    ride->was_evicted = found.evicted_pages > 0;
     uint64_t page_bytes = getpagesize();
     uint64_t pages = div_round_up(ride->offset % page_bytes + ride->bytes, page_bytes);
     return found.cached_pages >= pages ? IN_KERNEL : NOT_IN_KERNEL;

@@ -63,6 +63,7 @@ struct ride {
     uint64_t offset;
     size_t bytes;
     bool is_direct;
+    bool was_evicted; /* the kernel once held these bytes, and had no room for them */
 };
 
 enum ride_outcome {
@@ -80,8 +81,8 @@ struct own_lane;
 struct own_lane *lane_claim(int fd, const struct known_file *file, bool *is_refused);
 /* False if the daemon has stopped watching. */
 bool lane_ask(struct own_lane *own, const struct lane_pass *pass, uint64_t offset, size_t bytes);
-/* LANE_CLOSED also stands for no answer. `*data` is good until the release. */
-enum lane_state lane_await(struct own_lane *own, const uint8_t **data);
+/* LANE_CLOSED also stands for no answer. `*answered` is good until the release. */
+enum lane_state lane_await(struct own_lane *own, const struct lane **answered);
 void lane_release(struct own_lane *own);
 
 /* join.c: NULL on failure. */
@@ -90,5 +91,6 @@ struct lane *lane_join(int fd, const struct identity *identity);
 /* process.c: zeroed memory, the same for all threads, that is zero again in a child. May be NULL.
  */
 void *process_memory(void *_Atomic *place, size_t bytes);
-/* Copies within this process, and fails on a bad address as a system call would. */
-bool copy_checked(const struct iovec *to, int count, const void *from, size_t bytes);
+/* These two fail on a bad address, as a system call would. */
+bool copy_checked(void *to, const void *from, size_t bytes);
+bool are_writable(const struct iovec *vectors, int count);

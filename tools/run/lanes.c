@@ -125,12 +125,12 @@ static void sleep_for_answer(struct lane *lane)
     lane->client_sleeps = false;
 }
 
-enum lane_state lane_await(struct own_lane *own, const uint8_t **data)
+enum lane_state lane_await(struct own_lane *own, const struct lane **answered)
 {
     spin_for_answer(own->lane);
     if (!is_answer(own->lane->state))
         sleep_for_answer(own->lane);
-    *data = own->lane->data;
+    *answered = own->lane;
     uint32_t state = own->lane->state;
     /* A late answer must not pass for the next request's. */
     own->is_lost = !is_answer(state) || state >= LANE_CLOSED;

@@ -19,8 +19,20 @@ void *process_memory(void *_Atomic *place, size_t bytes)
     return known;
 }
 
-bool copy_checked(const struct iovec *to, int count, const void *from, size_t bytes)
+bool copy_checked(void *to, const void *from, size_t bytes)
 {
+    struct iovec target = {to, bytes};
     struct iovec source = {(void *)from, bytes};
-    return process_vm_readv(gettid(), to, count, &source, 1, 0) == (ssize_t)bytes;
+    return process_vm_readv(gettid(), &target, 1, &source, 1, 0) == (ssize_t)bytes;
+}
+
+bool are_writable(const struct iovec *vectors, int count)
+{
+    for (int i = 0; i < count; i++) {
+        size_t skew = (uintptr_t)vectors[i].iov_base % getpagesize();
+        if (vectors[i].iov_len > 0 && madvise((char *)vectors[i].iov_base - skew,
+                                              skew + vectors[i].iov_len, MADV_POPULATE_WRITE) != 0)
+            return false;
+    }
+    return true;
 }

@@ -5,40 +5,65 @@
 #include <pthread.h>
 #include <signal.h>
 
-/* The last read that went past the kernel's cache. */
+enum {
+    /* What the kernel has evicted is offered to it again only one time in so many. */
+    EVICTED_ODDS = 8
+};
+
+/* What the kernel's cache is still to get. */
 PER_THREAD struct {
     int fd;
     uint64_t offset;
     size_t bytes;
-} bypassed;
+} owed;
+
+static void take_advice(const struct ride *ride, enum lane_advice advice)
+{
+    PER_THREAD unsigned evicted_reads;
+    if (ride->was_evicted)
+        advice = ++evicted_reads % EVICTED_ODDS ? LANE_KEEP_NOTHING : LANE_KEEP_READ;
+    if (advice == LANE_KEEP_NOTHING || ride->is_direct)
+        return;
+    uint64_t start = ride->offset;
+    uint64_t end = start + ride->bytes;
+    if (advice == LANE_KEEP_STRETCH) {
+        start -= start % LANE_STRETCH_BYTES;
+        end = max_u64(end, start + LANE_STRETCH_BYTES);
+    }
+    owed.fd = ride->call.fd;
+    owed.offset = start;
+    owed.bytes = end - start;
+}
 
 /*
- * The kernel gets a copy after all, from the daemon's cache, while the device works on the next
- * read. A repeat then finds it there, as it would without us. To any other file this is harmless.
+ * The kernel reads it from the daemon's cache while the device works on the next read. A repeat
+ * then finds it there, as it would without us. To any other file this is harmless.
  */
 static void insert_lazily(void)
 {
-    if (bypassed.bytes > 0)
-        posix_fadvise(bypassed.fd, (off_t)bypassed.offset, (off_t)bypassed.bytes,
-                      POSIX_FADV_WILLNEED);
-    bypassed.bytes = 0;
+    if (owed.bytes > 0)
+        posix_fadvise(owed.fd, (off_t)owed.offset, (off_t)owed.bytes, POSIX_FADV_WILLNEED);
+    owed.bytes = 0;
 }
 
-static bool fetch(const struct ride *ride, struct own_lane *lane)
+static bool fetch(const struct ride *ride, struct own_lane *own)
 {
     const struct call *call = &ride->call;
-    if (!lane_ask(lane, &ride->file.pass, ride->offset, ride->bytes))
+    if (!lane_ask(own, &ride->file.pass, ride->offset, ride->bytes))
         return false;
+    bool has_room = are_writable(call->vectors, call->count);
     insert_lazily();
-    const uint8_t *data;
-    enum lane_state answer = lane_await(lane, &data);
+    const struct lane *lane;
+    enum lane_state answer = lane_await(own, &lane);
     if (answer == LANE_BAD_PASS)
         pass_forget(call->fd);
-    if (answer != LANE_DELIVERED || !copy_checked(call->vectors, call->count, data, ride->bytes))
+    if (answer != LANE_DELIVERED || !has_room)
         return false;
-    bypassed.fd = call->fd;
-    bypassed.offset = ride->offset;
-    bypassed.bytes = ride->is_direct ? 0 : ride->bytes;
+    const uint8_t *next = lane->data;
+    for (int i = 0; i < call->count; next += call->vectors[i++].iov_len)
+        if (call->vectors[i].iov_len > 0)
+            memcpy(call->vectors[i].iov_base, next, call->vectors[i].iov_len);
+    take_advice(ride, lane->advice);
     return true;
 }
 
