@@ -16,6 +16,8 @@ enum {
     SPARE_BUFFERS = 4,
     /* Requests from different clients, found back to back, before help is called. */
     BACKLOG_FOR_HELP = 8,
+    QUIET_TURNS = 64,
+    TURNS_BETWEEN_QUIET_LOOKS = 16,
 };
 
 struct message {
@@ -32,6 +34,7 @@ struct dev_listener {
     bool is_armed;
     bool has_ended;
     unsigned backlog;
+    unsigned turns_since_request;
     pid_t last_sender;
     struct message *spares[SPARE_BUFFERS];
     unsigned spare_count;
@@ -73,6 +76,7 @@ static void start_request(struct dev_listener *listener, size_t bytes)
     if (sender != listener->last_sender && ++listener->backlog == BACKLOG_FOR_HELP)
         call_for_help(listener);
     listener->last_sender = sender;
+    listener->turns_since_request = 0;
     listener->station->requests++;
     fiber_spawn(listener->station->worker, "a request", serve, message);
 }
@@ -97,12 +101,22 @@ static void arm(struct dev_listener *listener)
     ring_watch(&station->worker->ring, station->server->fuse_fd, &listener->readable);
 }
 
+/* While all the work comes by lane, each look here only delays it. */
+static bool gives_way_to_lanes(struct dev_listener *listener)
+{
+    struct poller *lanes = listener->station->worker->pollers[POLLER_LANES];
+    unsigned turns = ++listener->turns_since_request;
+    return turns > QUIET_TURNS && turns % TURNS_BETWEEN_QUIET_LOOKS != 0 && lanes &&
+           lanes->is_hot(lanes);
+}
+
 static bool poll_device(struct poller *poller)
 {
     struct dev_listener *listener = CONTAINER_OF(poller, struct dev_listener, poller);
     struct server *server = listener->station->server;
     /* Beside the ring, only FORGETs come this way: not worth a system call on every turn. */
-    if (!can_take_requests(listener) || (server->uses_ring && listener->is_armed))
+    if (!can_take_requests(listener) || (server->uses_ring && listener->is_armed) ||
+        gives_way_to_lanes(listener))
         return false;
     if (listener->spare_count == 0)
         listener->spares[listener->spare_count++] =

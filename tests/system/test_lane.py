@@ -40,6 +40,7 @@ def client(mount, *command):
     [
         *("every_form", "errors_and_ends", "position", "shared_position", "threads"),
         *("reuse_of_an_inode", "writers", "ordinary_work", "as_a_stranger"),
+        "repeats_of_most_of_a_file",
     ],
 )
 def test_a_client(lab, case):

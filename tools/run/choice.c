@@ -4,7 +4,6 @@
  */
 #include "client.h"
 
-#include <fcntl.h>
 #include <pthread.h>
 #include <sys/resource.h>
 
@@ -33,6 +32,7 @@ struct habit {
     uint8_t ordinary_streak;
     uint8_t cold_streak;
     uint8_t credit;
+    bool has_just_ridden;
 };
 
 PER_THREAD struct habit habits[HABITS];
@@ -94,19 +94,17 @@ static bool measure(struct ride *ride, struct iovec *own_vectors)
     return ride->bytes > 0 && ride->bytes <= LANE_MAX_BYTES;
 }
 
-static bool is_candidate(struct ride *ride, struct iovec *own_vectors)
+static bool is_candidate(struct ride *ride, const struct habit *habit, struct iovec *own_vectors)
 {
     int fd = ride->call.fd;
-    uint64_t size;
-    if (!identify(fd, &ride->file.identity, &size) || !measure(ride, own_vectors))
+    /* A position is not moved on a guess. */
+    ride->is_recalled =
+        habit->has_just_ridden && ride->call.offset != AT_POSITION && recall(fd, &ride->file);
+    if (!(ride->is_recalled || describe(fd, &ride->file)) || !measure(ride, own_vectors))
         return false;
-    int flags = fcntl(fd, F_GETFL);
-    if (flags < 0 || (flags & (O_ACCMODE | O_PATH)) != O_RDONLY)
-        return false;
-    ride->is_direct = flags & O_DIRECT;
     off_t offset = ride->call.offset == AT_POSITION ? lseek(fd, 0, SEEK_CUR) : ride->call.offset;
     ride->offset = offset;
-    return offset >= 0 && !continues_stream(ride) && ride->offset + ride->bytes <= size;
+    return offset >= 0 && !continues_stream(ride) && ride->offset + ride->bytes <= ride->file.size;
 }
 
 enum residency {
@@ -126,7 +124,7 @@ static enum residency residency_of(struct ride *ride)
         uint64_t evicted_pages;
         uint64_t recently_evicted_pages;
     } found;
-    if (ride->is_direct)
+    if (ride->file.is_direct)
         return NOT_IN_KERNEL;
     if (syscall(SYS_cachestat, ride->call.fd, range, &found, 0) != 0)
         return KERNEL_WILL_NOT_SAY;
@@ -168,16 +166,21 @@ static ssize_t choose_and_read(struct call call)
     struct habit *habit = &habits[call.fd % HABITS];
     struct iovec own_vectors[MAX_VECTORS];
     struct ride ride = {.call = call};
-    enum residency residency = is_candidate(&ride, own_vectors) ? residency_of(&ride) : IN_KERNEL;
+    enum residency residency =
+        is_candidate(&ride, habit, own_vectors) ? residency_of(&ride) : IN_KERNEL;
+    habit->has_just_ridden = false;
     if (residency == KERNEL_WILL_NOT_SAY && habit->credit == 0)
         return sample(&call, habit);
     habit->credit -= habit->credit > 0;
 
-    enum pass_state pass = residency == IN_KERNEL ? PASS_NOT_YET : pass_for(call.fd, &ride.file);
+    enum pass_state pass = PASS_NOT_YET;
+    if (residency != IN_KERNEL)
+        pass = ride.is_recalled ? PASS_HELD : pass_for(call.fd, &ride.file);
     ssize_t result = NOT_TAKEN;
     enum ride_outcome outcome = pass == PASS_REFUSED ? RIDE_REFUSED : RIDE_DECLINED;
     if (pass == PASS_HELD)
         outcome = ride_lane(&ride, &result);
+    habit->has_just_ridden = outcome == RIDE_DELIVERED;
     if (outcome == RIDE_DELIVERED)
         habit->ordinary_streak = 0;
     else

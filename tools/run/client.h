@@ -45,11 +45,16 @@ enum pass_state {
 
 struct known_file {
     struct identity identity;
+    uint64_t size;
+    bool is_direct;
     struct lane_pass pass;
 };
 
-/* False unless it is a regular file that may be on a FUSE mount. `size` may be NULL. */
-bool identify(int fd, struct identity *identity, uint64_t *size);
+/* All but the pass. False unless it is open only for reading, and may be on a FUSE mount. */
+bool describe(int fd, struct known_file *file);
+/* What was behind this number, if that got a pass. It makes no system call. */
+bool recall(int fd, struct known_file *file);
+bool is_as_recalled(int fd, const struct known_file *file);
 /* Another thread may put another file behind a descriptor at any time. */
 bool is_still(int fd, const struct identity *identity);
 /* Fills in the pass for the identity. */
@@ -62,7 +67,7 @@ struct ride {
     struct known_file file;
     uint64_t offset;
     size_t bytes;
-    bool is_direct;
+    bool is_recalled; /* `file` is a guess, to be checked while the device works */
     bool was_evicted; /* the kernel once held these bytes, and had no room for them */
 };
 

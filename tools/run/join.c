@@ -65,7 +65,8 @@ struct lane *lane_join(int fd, const struct identity *identity)
     socklen_t length = lane_mailbox_address(join.mailbox, &address);
     bool is_sent = setsockopt(mailbox_fd, SOL_SOCKET, SO_PASSCRED, &(int){1}, sizeof(int)) == 0 &&
                    bind(mailbox_fd, (struct sockaddr *)&address, length) == 0 &&
-                   ioctl(fd, LANE_JOIN, &join) == 0 && is_still(fd, identity);
+                   is_still(fd, identity) && ioctl(fd, LANE_JOIN, &join) == 0 &&
+                   is_still(fd, identity);
     int memory_fd = is_sent ? receive_descriptor(mailbox_fd, &join) : -1;
     close(mailbox_fd);
     if (memory_fd < 0)

@@ -21,7 +21,7 @@ struct entry {
     struct known_file file; /* with no pass until the second read that could use one */
 };
 
-bool identify(int fd, struct identity *identity, uint64_t *size)
+static bool identify(int fd, struct identity *identity, uint64_t *size)
 {
     struct statx status;
     unsigned wanted = STATX_TYPE | STATX_INO | STATX_CTIME | STATX_SIZE | WANT_UNIQUE_MOUNT_ID;
@@ -31,8 +31,7 @@ bool identify(int fd, struct identity *identity, uint64_t *size)
         return false;
     *identity = (struct identity){status.stx_dev_minor, status.stx_mnt_id, status.stx_ino,
                                   status.stx_ctime.tv_sec * NS_PER_S + status.stx_ctime.tv_nsec};
-    if (size)
-        *size = status.stx_size;
+    *size = status.stx_size;
     return true;
 }
 
@@ -44,7 +43,27 @@ static bool is_same(const struct identity *a, const struct identity *b)
 bool is_still(int fd, const struct identity *identity)
 {
     struct identity now;
-    return identify(fd, &now, NULL) && is_same(&now, identity);
+    uint64_t size;
+    return identify(fd, &now, &size) && is_same(&now, identity);
+}
+
+bool describe(int fd, struct known_file *file)
+{
+    int flags = identify(fd, &file->identity, &file->size) ? fcntl(fd, F_GETFL) : -1;
+    file->is_direct = flags & O_DIRECT;
+    return flags >= 0 && (flags & (O_ACCMODE | O_PATH)) == O_RDONLY;
+}
+
+static bool are_alike(const struct known_file *a, const struct known_file *b)
+{
+    return is_same(&a->identity, &b->identity) && a->size == b->size &&
+           a->is_direct == b->is_direct;
+}
+
+bool is_as_recalled(int fd, const struct known_file *file)
+{
+    struct known_file now;
+    return describe(fd, &now) && are_alike(&now, file);
 }
 
 static struct entry *lock_entry(int fd)
@@ -64,6 +83,16 @@ static void remember(int fd, const struct known_file *file)
     }
 }
 
+bool recall(int fd, struct known_file *file)
+{
+    struct entry *entry = lock_entry(fd);
+    if (!entry)
+        return false;
+    *file = entry->file;
+    entry->is_busy = false;
+    return file->pass.daemon != 0;
+}
+
 static bool ask_for_pass(int fd, struct known_file *file)
 {
     struct statfs volume;
@@ -77,10 +106,9 @@ enum pass_state pass_for(int fd, struct known_file *file)
     struct entry *entry = lock_entry(fd);
     if (!entry)
         return PASS_NOT_YET;
-    bool is_known = is_same(&entry->file.identity, &file->identity);
-    if (!is_known)
-        entry->file = (struct known_file){.identity = file->identity};
-    file->pass = entry->file.pass;
+    bool is_known = are_alike(&entry->file, file);
+    file->pass = is_known ? entry->file.pass : (struct lane_pass){0};
+    entry->file = *file;
     entry->is_busy = false;
     if (!is_known)
         return PASS_NOT_YET;

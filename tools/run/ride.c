@@ -22,7 +22,7 @@ static void take_advice(const struct ride *ride, enum lane_advice advice)
     PER_THREAD unsigned evicted_reads;
     if (ride->was_evicted)
         advice = ++evicted_reads % EVICTED_ODDS ? LANE_KEEP_NOTHING : LANE_KEEP_READ;
-    if (advice == LANE_KEEP_NOTHING || ride->is_direct)
+    if (advice == LANE_KEEP_NOTHING || ride->file.is_direct)
         return;
     uint64_t start = ride->offset;
     uint64_t end = start + ride->bytes;
@@ -51,13 +51,14 @@ static bool fetch(const struct ride *ride, struct own_lane *own)
     const struct call *call = &ride->call;
     if (!lane_ask(own, &ride->file.pass, ride->offset, ride->bytes))
         return false;
-    bool has_room = are_writable(call->vectors, call->count);
+    bool is_wanted = (!ride->is_recalled || is_as_recalled(call->fd, &ride->file)) &&
+                     are_writable(call->vectors, call->count);
     insert_lazily();
     const struct lane *lane;
     enum lane_state answer = lane_await(own, &lane);
     if (answer == LANE_BAD_PASS)
         pass_forget(call->fd);
-    if (answer != LANE_DELIVERED || !has_room)
+    if (answer != LANE_DELIVERED || !is_wanted)
         return false;
     const uint8_t *next = lane->data;
     for (int i = 0; i < call->count; next += call->vectors[i++].iov_len)

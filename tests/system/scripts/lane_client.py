@@ -234,8 +234,21 @@ def ordinary_work():
     fd = os.dup(fd)
     with taking_the_lane(95):
         read_at_random(fd, 2, 100)
-    with taking_the_lane(0, 1):
+    # What is read twice goes into the kernel's cache.
+    with taking_the_lane(90):
         read_at_random(fd, 2, 100)
+    with taking_the_lane(0, 8):
+        read_at_random(fd, 2, 100)
+
+
+def repeats_of_most_of_a_file():
+    """A few of them bring in all that is around them."""
+    fd = os.open("1", os.O_RDONLY)
+    offsets = scattered(SIZE // BLOCK - 2, SIZE, step=BLOCK)
+    for least, most in ((1000, None), (20, 400), (0, 20)):
+        with taking_the_lane(least, most):
+            for offset in offsets:
+                assert os.pread(fd, BLOCK, offset) == contents(1, offset, BLOCK)
 
 
 def as_a_stranger():

@@ -8,7 +8,7 @@ from .databases import FillSync, OltpInsert, ReadRandom, SqliteCommits
 from .everyday import Creates, GitClone, Rsync, StreamingWrite, Untar
 from .fio import Read, SyncedWrite
 from .job import Job
-from .shell import KIB
+from .shell import KIB, MIB
 from .systems import AIOSFS, EXT4, FAST_COMMIT, FUSE2FS, LANE, System
 from .varmail import Varmail
 
@@ -66,6 +66,11 @@ def reads() -> Iterator[Workload]:
     for name, title, job in (
         ("warmread", "Warm 4K random read", Read(is_warm=True)),
         ("reread", "4K random read, five passes from cold", Read(passes=5)),
+        (
+            "reread-large",
+            "4K random read, two passes over 256 MiB",
+            Read(passes=2, repeated_bytes=256 * MIB),
+        ),
         ("seqread", "Cold sequential read", Read(128 * KIB, is_sequential=True)),
     ):
         yield Workload(name, "read", title, job, READ_PEERS)

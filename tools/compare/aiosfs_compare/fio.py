@@ -9,7 +9,6 @@ from .job import Job, Outcome, Setting
 from .shell import KIB, MIB, CompareError, run
 
 WARM_BYTES = 64 * MIB
-REPEATED_BYTES = 32 * MIB
 OVERWRITTEN_BYTES = 64 * MIB
 
 
@@ -57,8 +56,9 @@ class Read(FioJob):
     is_warm: bool = False
     engine: str = "psync"
     depth: int = 1
-    # More than one go over a small part, which starts cold.
+    # More than one go over a part of the file, which starts cold.
     passes: int = 1
+    repeated_bytes: int = 32 * MIB
 
     @property
     def unit(self) -> str:
@@ -86,7 +86,7 @@ class Read(FioJob):
                 file.read(share)
             options.append("--time_based")
         if self.passes > 1:
-            share = min(share, REPEATED_BYTES)
+            share = min(share, self.repeated_bytes)
             options += [f"--loops={self.passes}", "--runtime=0"]
         read = run_fio(setting, *options, f"--size={share}", f"--offset_increment={share}")["read"]
         return Outcome(
