@@ -19,6 +19,7 @@ test_environment.append('PATH', '/usr/sbin', '/sbin')
 foreach name : [
   'commit',
   'device_errors',
+  'lane_history',
   'lbio',
   'one_write',
   'read_path',
