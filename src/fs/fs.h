@@ -185,7 +185,7 @@ struct fs_pass {
 };
 
 /* -EBADF if the file is open for writing. */
-int fs_issue_pass(struct fs *fs, struct fs_file *file, struct fs_pass *pass);
+int fs_issue_pass(struct fs *fs, struct fs_file *file, struct fs_pass *pass, uint32_t *ino);
 /* As fs_read(), and says which file it was. -EBADF for a bad pass; -EBUSY while it has a writer. */
 int fs_read_by_pass(struct fs *fs, struct fs_pass pass, uint64_t offset, size_t bytes,
                     read_sink *sink, void *context, uint32_t *ino);

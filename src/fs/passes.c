@@ -12,7 +12,7 @@ static size_t take_number(struct passes *passes)
     return passes->count++;
 }
 
-int fs_issue_pass(struct fs *fs, struct fs_file *file, struct fs_pass *pass)
+int fs_issue_pass(struct fs *fs, struct fs_file *file, struct fs_pass *pass, uint32_t *ino)
 {
     uint64_t secret;
     if (file->can_write)
@@ -27,6 +27,7 @@ int fs_issue_pass(struct fs *fs, struct fs_file *file, struct fs_pass *pass)
         passes->files[file->pass.number] = file;
     }
     *pass = file->pass;
+    *ino = file->inode->ino;
     pthread_mutex_unlock(&passes->mutex);
     return 0;
 }

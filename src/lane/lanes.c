@@ -108,8 +108,9 @@ void lanes_destroy(struct lanes *lanes)
 int lanes_issue_pass(struct lanes *lanes, struct fs_file *file, struct lane_pass *pass)
 {
     struct fs_pass issued = {0};
-    int err = lanes->mode == LANE_OFF ? -EOPNOTSUPP : fs_issue_pass(lanes->fs, file, &issued);
-    *pass = (struct lane_pass){lanes->id, issued.number, issued.secret};
+    uint32_t ino = 0;
+    int err = lanes->mode == LANE_OFF ? -EOPNOTSUPP : fs_issue_pass(lanes->fs, file, &issued, &ino);
+    *pass = (struct lane_pass){lanes->id, issued.number, issued.secret, ino};
     return err;
 }
 

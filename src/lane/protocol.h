@@ -25,6 +25,7 @@ struct lane_pass {
     uint64_t daemon; /* whose lanes take it */
     uint64_t number;
     uint64_t secret;
+    uint64_t ino; /* since another thread may swap the file behind a descriptor while we ask */
 };
 
 enum lane_state {

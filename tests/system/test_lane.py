@@ -64,6 +64,17 @@ def test_descriptors_that_are_reused_unseen(lab):
     assert other.counters()["lane_reads"] > 0
 
 
+@pytest.mark.parametrize(
+    ("call", "swap", "is_elsewhere"),
+    [("pread", "raw", False), ("pread", "libc", True), ("read", "libc", False)],
+)
+def test_descriptors_that_are_swapped_during_a_read(lab, call, swap, is_elsewhere):
+    mount = cold_mount(lab)
+    other = cold_mount(lab, tags=(3, 3)).root / "1" if is_elsewhere else mount.root / "2"
+    run(AIOSFS_RUN, PROGRAMS / "racing_dup2", call, swap, mount.root / "1", other)
+    assert mount.counters()["lane_reads"] > 100
+
+
 def test_fortified_forms_still_stop_an_overflow():
     assert run(*CLIENT, "overflow", check=False).returncode == -signal.SIGABRT
 

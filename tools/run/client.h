@@ -28,6 +28,7 @@ struct identity {
     uint64_t mount;
     uint64_t ino;
     uint64_t ctime_ns;
+    uint64_t swaps; /* tells a file that stayed from one that dup2() took away and brought back */
 };
 
 /* choice.c */
@@ -60,6 +61,9 @@ bool is_still(int fd, const struct identity *identity);
 /* Fills in the pass for the identity. */
 enum pass_state pass_for(int fd, struct known_file *file);
 void pass_forget(int fd);
+/* Call it before another file is put behind the number. */
+void note_swap(int fd);
+bool was_swapped(int fd, const struct identity *since);
 
 /* ride.c */
 struct ride {

@@ -21,16 +21,31 @@ struct entry {
     struct known_file file; /* with no pass until the second read that could use one */
 };
 
+static atomic_uint swap_counts[ENTRIES];
+
+void note_swap(int fd)
+{
+    swap_counts[(unsigned)fd % ENTRIES]++;
+}
+
+bool was_swapped(int fd, const struct identity *since)
+{
+    return swap_counts[fd % ENTRIES] != since->swaps;
+}
+
 static bool identify(int fd, struct identity *identity, uint64_t *size)
 {
+    unsigned swaps = swap_counts[fd % ENTRIES];
     struct statx status;
     unsigned wanted = STATX_TYPE | STATX_INO | STATX_CTIME | STATX_SIZE | WANT_UNIQUE_MOUNT_ID;
     /* It asks no daemon, and no other preloaded library gets to change the answer. */
     if (syscall(SYS_statx, fd, "", AT_EMPTY_PATH | AT_STATX_DONT_SYNC, wanted, &status) != 0 ||
-        !S_ISREG(status.stx_mode) || status.stx_dev_major != 0)
+        !S_ISREG(status.stx_mode) || status.stx_dev_major != 0 ||
+        swaps != swap_counts[fd % ENTRIES])
         return false;
-    *identity = (struct identity){status.stx_dev_minor, status.stx_mnt_id, status.stx_ino,
-                                  status.stx_ctime.tv_sec * NS_PER_S + status.stx_ctime.tv_nsec};
+    *identity =
+        (struct identity){status.stx_dev_minor, status.stx_mnt_id, status.stx_ino,
+                          status.stx_ctime.tv_sec * NS_PER_S + status.stx_ctime.tv_nsec, swaps};
     *size = status.stx_size;
     return true;
 }
@@ -98,7 +113,7 @@ static bool ask_for_pass(int fd, struct known_file *file)
     struct statfs volume;
     return fstatfs(fd, &volume) == 0 && volume.f_type == FUSE_SUPER_MAGIC &&
            ioctl(fd, LANE_GET_PASS, &file->pass) == 0 && file->pass.daemon != 0 &&
-           is_still(fd, &file->identity);
+           file->pass.ino == file->identity.ino && is_still(fd, &file->identity);
 }
 
 enum pass_state pass_for(int fd, struct known_file *file)

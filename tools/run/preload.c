@@ -1,4 +1,4 @@
-/* The C library's read functions, as the program sees them. */
+/* The C library's read and dup2 functions, as the program sees them. */
 /* With these, the headers would rename or define the functions that we define. */
 #undef _FILE_OFFSET_BITS
 #undef _FORTIFY_SOURCE
@@ -13,6 +13,8 @@
 _Static_assert(sizeof(off_t) == sizeof(off64_t), "the 64-bit forms are taken to be the same");
 
 static struct {
+    __typeof__(dup2) *dup2;
+    __typeof__(dup3) *dup3;
     __typeof__(read) *read;
     __typeof__(pread) *pread;
     __typeof__(readv) *readv;
@@ -23,6 +25,8 @@ static struct {
 /* dlsym() is not safe in a signal handler, so this runs early; but another constructor may read. */
 __attribute__((constructor)) static void find_next(void)
 {
+    next.dup2 = dlsym(RTLD_NEXT, "dup2");
+    next.dup3 = dlsym(RTLD_NEXT, "dup3");
     next.read = dlsym(RTLD_NEXT, "read");
     next.pread = dlsym(RTLD_NEXT, "pread64");
     next.readv = dlsym(RTLD_NEXT, "readv");
@@ -35,6 +39,13 @@ static ssize_t offer(struct call call, bool is_valid)
     if (!next.preadv2)
         find_next();
     return !is_valid || call.fd < 0 || is_resting(call.fd) ? NOT_TAKEN : try_lane(call);
+}
+
+static void before_swap(int fd)
+{
+    if (!next.preadv2)
+        find_next();
+    note_swap(fd);
 }
 
 /* NOLINTBEGIN(readability-inconsistent-declaration-parameter-name): glibc's are reserved. */
@@ -70,6 +81,18 @@ EXPORT ssize_t preadv2(int fd, const struct iovec *vectors, int count, off_t off
     ssize_t result =
         offer((struct call){fd, vectors, count, offset, false}, offset >= AT_POSITION && !flags);
     return result == NOT_TAKEN ? next.preadv2(fd, vectors, count, offset, flags) : result;
+}
+
+EXPORT int dup2(int from, int to)
+{
+    before_swap(to);
+    return next.dup2(from, to);
+}
+
+EXPORT int dup3(int from, int to, int flags)
+{
+    before_swap(to);
+    return next.dup3(from, to, flags);
 }
 
 /* NOLINTEND(readability-inconsistent-declaration-parameter-name) */

@@ -46,29 +46,37 @@ static void insert_lazily(void)
     owed.bytes = 0;
 }
 
-static bool fetch(const struct ride *ride, struct own_lane *own)
+/* Returns the lane if it holds the bytes, and the caller can take them. */
+static const struct lane *fetch(const struct ride *ride, struct own_lane *own)
 {
     const struct call *call = &ride->call;
     if (!lane_ask(own, &ride->file.pass, ride->offset, ride->bytes))
-        return false;
-    bool is_wanted = (!ride->is_recalled || is_as_recalled(call->fd, &ride->file)) &&
+        return NULL;
+    /* The position may have been another file's. */
+    bool is_certain = !ride->is_recalled && call->offset != AT_POSITION;
+    bool is_wanted = (is_certain || is_as_recalled(call->fd, &ride->file)) &&
                      are_writable(call->vectors, call->count);
     insert_lazily();
     const struct lane *lane;
     enum lane_state answer = lane_await(own, &lane);
     if (answer == LANE_BAD_PASS)
         pass_forget(call->fd);
-    if (answer != LANE_DELIVERED || !is_wanted)
-        return false;
+    return answer == LANE_DELIVERED && is_wanted && !was_swapped(call->fd, &ride->file.identity)
+               ? lane
+               : NULL;
+}
+
+static void unload(const struct ride *ride, const struct lane *lane)
+{
+    const struct call *call = &ride->call;
     const uint8_t *next = lane->data;
     for (int i = 0; i < call->count; next += call->vectors[i++].iov_len)
         if (call->vectors[i].iov_len > 0)
             memcpy(call->vectors[i].iov_base, next, call->vectors[i].iov_len);
     take_advice(ride, lane->advice);
-    return true;
 }
 
-/* For a range that was taken from the file's position, but did not come over the lane. */
+/* Someone moved the position meanwhile, so the range that we took is not the one on the lane. */
 static ssize_t read_taken_range(const struct ride *ride, off_t offset)
 {
     const struct call *call = &ride->call;
@@ -94,17 +102,18 @@ enum ride_outcome ride_lane(const struct ride *ride, ssize_t *result)
     pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
 
     bool is_refused;
-    bool is_delivered = false;
     off_t taken_end = -1;
-    struct own_lane *lane = lane_claim(call->fd, &ride->file, &is_refused);
-    if (lane) {
-        /* The kernel moves the position atomically, so those who share it get different ranges. */
-        if (call->offset == AT_POSITION)
-            taken_end = lseek(call->fd, (off_t)ride->bytes, SEEK_CUR);
-        if (call->offset != AT_POSITION || (uint64_t)taken_end == ride->offset + ride->bytes)
-            is_delivered = fetch(ride, lane);
-        lane_release(lane);
-    }
+    struct own_lane *own = lane_claim(call->fd, &ride->file, &is_refused);
+    const struct lane *lane = own ? fetch(ride, own) : NULL;
+    /* The kernel moves the position atomically, so those who share it get different ranges. */
+    if (lane && call->offset == AT_POSITION)
+        taken_end = lseek(call->fd, (off_t)ride->bytes, SEEK_CUR);
+    bool is_delivered =
+        lane && (call->offset != AT_POSITION || (uint64_t)taken_end == ride->offset + ride->bytes);
+    if (is_delivered)
+        unload(ride, lane);
+    if (own)
+        lane_release(own);
     pthread_setcancelstate(cancel_state, NULL);
     pthread_sigmask(SIG_SETMASK, &mask, NULL);
 

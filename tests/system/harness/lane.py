@@ -11,7 +11,7 @@ import struct
 import time
 
 BLOCK = 4096
-GET_PASS, JOIN, STATS_JSON = 0x8018A5B0, 0xC020A5B1, 0xBFFFA5A1
+GET_PASS, JOIN, STATS_JSON = 0x8020A5B0, 0xC020A5B1, 0xBFFFA5A1
 IDLE, ASKED, TAKEN, DELIVERED, DECLINED, BAD_PASS, CLOSED = range(7)
 REQUEST_AT, DATA_AT, MAX_BYTES = 16, 4096, 128 << 10
 
@@ -36,7 +36,7 @@ def counters(fd):
 
 def get_pass(fd):
     """Return its number and secret."""
-    return struct.unpack("3Q", fcntl.ioctl(fd, GET_PASS, bytes(24)))[1:]
+    return struct.unpack("4Q", fcntl.ioctl(fd, GET_PASS, bytes(32)))[1:3]
 
 
 def invite(fd, version=1):

@@ -102,7 +102,7 @@ def errors_and_ends():
         assert os.pread(fd, length, offset) == contents(1, offset, there)
     # The pass outlives this descriptor, through its twin.
     os.dup(fd)
-    os.dup2(os.open("1", os.O_PATH), fd)
+    libc["__dup2"](os.open("1", os.O_PATH), fd)
     for offset in scattered(5, SIZE):
         with fails_with(errno.EBADF):
             os.pread(fd, BLOCK, offset)
@@ -178,7 +178,8 @@ def reuse(elsewhere):
             read_until_on_the_lane(fd, 1)
             other = os.open(name, DIRECT)
             close()
-            os.dup2(other, fd)
+            # Not through the library.
+            libc["__dup2"](other, fd)
             read_at_random(fd, tag)
     reader, writer = os.pipe()
     os.write(writer, b"piped")
