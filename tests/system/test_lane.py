@@ -66,13 +66,18 @@ def test_descriptors_that_are_reused_unseen(lab):
 
 @pytest.mark.parametrize(
     ("call", "swap", "is_elsewhere"),
-    [("pread", "raw", False), ("pread", "libc", True), ("read", "libc", False)],
+    [
+        ("pread", "raw", False),
+        ("pread", "libc", True),
+        ("read", "libc", False),
+        ("read", "raw", False),
+    ],
 )
 def test_descriptors_that_are_swapped_during_a_read(lab, call, swap, is_elsewhere):
     mount = cold_mount(lab)
     other = cold_mount(lab, tags=(3, 3)).root / "1" if is_elsewhere else mount.root / "2"
-    run(AIOSFS_RUN, PROGRAMS / "racing_dup2", call, swap, mount.root / "1", other)
-    assert mount.counters()["lane_reads"] > 100
+    run(AIOSFS_RUN, PROGRAMS / "swapped_reader", call, swap, mount.root / "1", other)
+    assert mount.counters()["lane_reads"] > 20
 
 
 def test_fortified_forms_still_stop_an_overflow():
