@@ -103,10 +103,10 @@ const char *jbd2_super_decode(const uint8_t *block, struct jbd2_super *super)
                          has(super, JBD2_INCOMPAT_CSUM_V2) + has(super, JBD2_INCOMPAT_CSUM_V3);
     if (checksum_kinds > 1)
         return "two kinds of journal checksum";
-    if (has(super, JBD2_INCOMPAT_FAST_COMMIT)) {
-        uint32_t fast_blocks = be32dec(block + SUPER_FAST_COMMIT_BLOCKS);
-        super->end -= min_u64(super->end, fast_blocks ? fast_blocks : DEFAULT_FAST_COMMIT_BLOCKS);
-    }
+    uint32_t fast_blocks = has_features ? be32dec(block + SUPER_FAST_COMMIT_BLOCKS) : 0;
+    super->fast_commit_blocks = fast_blocks ? fast_blocks : DEFAULT_FAST_COMMIT_BLOCKS;
+    if (has(super, JBD2_INCOMPAT_FAST_COMMIT))
+        super->end -= min_u64(super->end, super->fast_commit_blocks);
     if (super->first == 0 || (uint64_t)super->first + JBD2_MIN_BLOCKS - 1 > super->end)
         return "bad log size";
     if (super->start != 0 && (super->start < super->first || super->start >= super->end))
@@ -343,6 +343,14 @@ bool jbd2_commit_checksum_ok(const struct jbd2_super *super, const uint8_t *bloc
 uint64_t jbd2_commit_seconds(const uint8_t *block)
 {
     return be64dec(block + COMMIT_SECONDS);
+}
+
+void jbd2_make_room_for_fast_commits(struct jbd2_super *super)
+{
+    if ((uint64_t)super->first + JBD2_MIN_BLOCKS - 1 + super->fast_commit_blocks > super->file_end)
+        return;
+    super->incompat |= JBD2_INCOMPAT_FAST_COMMIT;
+    super->end = super->file_end - super->fast_commit_blocks;
 }
 
 uint32_t jbd2_fast_commit_position(const struct jbd2_super *super)

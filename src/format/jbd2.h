@@ -31,8 +31,9 @@ enum {
 /* The journal's superblock, which also says how every other block is laid out. */
 struct jbd2_super {
     uint32_t block_bytes;
-    uint32_t end;      /* the log's blocks are [first, end) */
-    uint32_t file_end; /* beyond `end` only where fast commits take the rest */
+    uint32_t end;                /* the log's blocks are [first, end) */
+    uint32_t file_end;           /* beyond `end` only where fast commits take the rest */
+    uint32_t fast_commit_blocks; /* how many they would take */
     uint32_t first;
     uint32_t sequence; /* of the transaction at `start` */
     uint32_t start;    /* 0 when the log is empty */
@@ -90,6 +91,8 @@ bool jbd2_commit_checksum_ok(const struct jbd2_super *super, const uint8_t *bloc
                              uint32_t whole_sum);
 uint64_t jbd2_commit_seconds(const uint8_t *block);
 
+/* Ends the log before them, unless that leaves it too short. */
+void jbd2_make_room_for_fast_commits(struct jbd2_super *super);
 /* Where ext4's fast commits begin, if the journal has room for them. */
 uint32_t jbd2_fast_commit_position(const struct jbd2_super *super);
 /* True if that block begins fast commits which belong to that transaction. */

@@ -205,6 +205,7 @@ static int start_writing(struct fs *fs)
         .mode = fs->config.commit_mode,
         .has_64bit = volume->geometry.has_64bit,
         .has_checksums = volume->geometry.has_checksums,
+        .has_fast_commit = volume->super->s_feature_compat & EXT4_FEATURE_COMPAT_FAST_COMMIT,
         .restores_features = !volume->geometry.has_extents,
         .on_commit = on_commit,
         .on_abort = housekeeper_alert,

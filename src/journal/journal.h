@@ -55,6 +55,7 @@ struct journal_config {
     enum commit_mode mode;
     bool has_64bit;
     bool has_checksums;
+    bool has_fast_commit;   /* the volume's feature; we write none */
     bool restores_features; /* at the end, for drivers that know no newer ones */
     /* Called, in order, when a commit has become durable. It must not suspend. */
     void (*on_commit)(void *context, tid_t tid);

@@ -108,6 +108,10 @@ static void choose_features(struct jbd2_super *super, const struct journal_confi
     super->end = super->file_end;
     super->compat &= ~JBD2_COMPAT_CHECKSUM;
     super->incompat = JBD2_INCOMPAT_REVOKE | (config->has_64bit ? JBD2_INCOMPAT_64BIT : 0);
+    /* After a replay Linux goes on from where the log ended, and aborts if it has just taken that.
+     */
+    if (config->has_fast_commit)
+        jbd2_make_room_for_fast_commits(super);
     if (config->mode == COMMIT_AUTO) {
         super->compat |= JBD2_COMPAT_CHECKSUM;
         super->incompat |= JBD2_INCOMPAT_ASYNC_COMMIT;

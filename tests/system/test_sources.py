@@ -156,6 +156,25 @@ def test_a_journal_with_room_for_fast_commits_but_none_needs_no_e2fsck(lab):
     lab.verify(mount)
 
 
+def test_the_log_stays_out_of_the_room_for_fast_commits(lab):
+    """Linux takes the last 16 of these 1040 blocks, and aborts if our log ends among them."""
+    image = lab.image(features="fast_commit", block=4096, mke2fs=["-J", "size=4"])
+    mount = lab.mount(image, "commit=600")
+    with opened(mount.root / "file", os.O_WRONLY | os.O_CREAT) as fd:
+        while (logged := mount.counters()["log_blocks"]) < 1026:
+            for _ in range(1 if logged > 800 else 20):
+                os.write(fd, b"x")
+                os.fsync(fd)
+        size = os.fstat(fd).st_size
+    mount.crash()
+    with lab.kernel(image) as root:
+        assert_holds(root / "file", b"x" * size)
+        for number in range(10):
+            (root / str(number)).mkdir()
+            run("sync", "-f", root)
+    image.assert_clean()
+
+
 def used_mib(image):
     return image.path.stat().st_blocks * 512 / MIB
 
