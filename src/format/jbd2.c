@@ -345,12 +345,11 @@ uint64_t jbd2_commit_seconds(const uint8_t *block)
     return be64dec(block + COMMIT_SECONDS);
 }
 
-void jbd2_make_room_for_fast_commits(struct jbd2_super *super)
+uint32_t jbd2_end_before_fast_commits(const struct jbd2_super *super)
 {
-    if ((uint64_t)super->first + JBD2_MIN_BLOCKS - 1 + super->fast_commit_blocks > super->file_end)
-        return;
-    super->incompat |= JBD2_INCOMPAT_FAST_COMMIT;
-    super->end = super->file_end - super->fast_commit_blocks;
+    bool has_room =
+        (uint64_t)super->first + JBD2_MIN_BLOCKS - 1 + super->fast_commit_blocks <= super->file_end;
+    return super->file_end - (has_room ? super->fast_commit_blocks : 0);
 }
 
 uint32_t jbd2_fast_commit_position(const struct jbd2_super *super)

@@ -91,8 +91,8 @@ bool jbd2_commit_checksum_ok(const struct jbd2_super *super, const uint8_t *bloc
                              uint32_t whole_sum);
 uint64_t jbd2_commit_seconds(const uint8_t *block);
 
-/* Ends the log before them, unless that leaves it too short. */
-void jbd2_make_room_for_fast_commits(struct jbd2_super *super);
+/* Where Linux ends the log on a volume with fast_commit. */
+uint32_t jbd2_end_before_fast_commits(const struct jbd2_super *super);
 /* Where ext4's fast commits begin, if the journal has room for them. */
 uint32_t jbd2_fast_commit_position(const struct jbd2_super *super);
 /* True if that block begins fast commits which belong to that transaction. */

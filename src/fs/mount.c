@@ -257,6 +257,24 @@ int fs_mount(struct device *device, const struct fs_config *config, struct fs **
     return 0;
 }
 
+/* Call fs_unmount() whatever the result. */
+static int open_for_journal(struct device *device, struct fs **opened)
+{
+    *opened = must_alloc(sizeof(**opened));
+    **opened = (struct fs){.device = device, .config.cache.bytes = 8 * MIB, .only_looks = true};
+    return open_volume(*opened);
+}
+
+int fs_unwrap_journal(struct device *device)
+{
+    struct fs *fs;
+    int err = open_for_journal(device, &fs);
+    if (!err)
+        err = journal_unwrap(fs->journal);
+    fs_unmount(fs);
+    return err;
+}
+
 int fs_has_fast_commits(struct device *device, bool *found)
 {
     *found = false;
@@ -265,9 +283,8 @@ int fs_has_fast_commits(struct device *device, bool *found)
     if (err || !verdict.needs_replay ||
         !(verdict.super.s_feature_compat & EXT4_FEATURE_COMPAT_FAST_COMMIT))
         return err;
-    struct fs *fs = must_alloc(sizeof(*fs));
-    *fs = (struct fs){.device = device, .config.cache.bytes = 8 * MIB, .only_looks = true};
-    err = open_volume(fs);
+    struct fs *fs;
+    err = open_for_journal(device, &fs);
     if (!err)
         err = journal_has_fast_commits(fs->journal, found);
     fs_unmount(fs);

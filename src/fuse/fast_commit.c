@@ -98,6 +98,17 @@ static int make_private_copy(const struct device *device)
         device->path, folder, strerror(-err));
 }
 
+static int unwrap_copy(struct sched *sched, const char *path)
+{
+    struct device *copy;
+    int err = device_open(sched, path, &(struct device_options){0}, &copy);
+    if (err)
+        return err;
+    err = fs_unwrap_journal(copy);
+    device_close(copy);
+    return err;
+}
+
 static int recover_copy(const struct options *options, struct device **device)
 {
     int fd = make_private_copy(*device);
@@ -105,7 +116,9 @@ static int recover_copy(const struct options *options, struct device **device)
         return fd;
     char path[32];
     snprintf(path, sizeof(path), "/proc/self/fd/%d", fd);
-    int err = run_e2fsck(options->source, fd, 0);
+    int err = unwrap_copy((*device)->sched, path);
+    if (!err)
+        err = run_e2fsck(options->source, fd, 0);
     if (!err) {
         struct sched *sched = (*device)->sched;
         device_close(*device);
@@ -144,5 +157,8 @@ int recover_fast_commits(const struct options *options, struct device **device)
     int err = fs_has_fast_commits(*device, &found);
     if (err || !found)
         return err;
-    return (*device)->read_only ? recover_copy(options, device) : recover_in_place(options, device);
+    if ((*device)->read_only)
+        return recover_copy(options, device);
+    err = fs_unwrap_journal(*device);
+    return err ? err : recover_in_place(options, device);
 }

@@ -72,20 +72,20 @@ static int write_home(struct journal *journal, uint32_t new_tail, tid_t new_tail
     return err ? err : log_write_tail(journal, new_tail, new_tail_tid);
 }
 
-int journal_checkpoint(struct journal *journal)
+static int checkpoint(struct journal *journal, bool rewinds)
 {
     pthread_mutex_lock(&journal->mutex);
     while (journal->is_checkpointing)
         waitq_wait(&journal->checkpoint_ended, &journal->mutex, "a checkpoint");
     uint32_t released_blocks = journal->used_blocks;
-    if (journal->is_aborted || released_blocks == 0) {
+    if (journal->is_aborted || (released_blocks == 0 && !rewinds)) {
         pthread_mutex_unlock(&journal->mutex);
         return journal->is_aborted ? -EIO : 0;
     }
     journal->is_checkpointing = true;
     journal->going_home = journal->committed;
     journal->committed = (struct frozen_set){0};
-    uint32_t new_tail = journal->head;
+    uint32_t new_tail = rewinds ? journal->super.first : journal->head;
     tid_t new_tail_tid = journal->committed_tid + 1;
     pthread_mutex_unlock(&journal->mutex);
 
@@ -97,12 +97,24 @@ int journal_checkpoint(struct journal *journal)
     if (!err) {
         release_all(journal, &journal->going_home);
         journal->used_blocks -= released_blocks;
+        if (rewinds)
+            journal->head = new_tail;
         COUNT(checkpoints, 1);
     }
     journal->is_checkpointing = false;
     waitq_wake_all(&journal->checkpoint_ended);
     pthread_mutex_unlock(&journal->mutex);
     return err;
+}
+
+int journal_checkpoint(struct journal *journal)
+{
+    return checkpoint(journal, false);
+}
+
+int checkpoint_and_rewind(struct journal *journal)
+{
+    return checkpoint(journal, true);
 }
 
 void checkpointer_main(void *argument)

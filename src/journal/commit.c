@@ -65,8 +65,11 @@ static int make_log_space(struct commit *commit)
     /* The second test holds commits back when the checkpointer lags, to bound pinned memory. */
     bool must_checkpoint = journal->used_blocks + blocks >= log_capacity(journal) ||
                            journal->committed.count > 2 * journal->max_transaction_blocks;
-    commit->position = journal->head;
+    bool must_rewind = log_must_rewind(journal, blocks);
+    commit->position = must_rewind ? journal->super.first : journal->head;
     pthread_mutex_unlock(&journal->mutex);
+    if (must_rewind)
+        return checkpoint_and_rewind(journal);
     return must_checkpoint ? journal_checkpoint(journal) : 0;
 }
 

@@ -100,6 +100,8 @@ static inline bool has_log(const struct journal *journal)
 
 /* log.c */
 uint32_t log_capacity(const struct journal *journal);
+/* True if so many blocks would wrap a log that must not. With the mutex held. */
+bool log_must_rewind(const struct journal *journal, size_t blocks);
 uint32_t log_advance(const struct journal *journal, uint32_t position, uint32_t blocks);
 uint64_t log_offset(const struct journal *journal, uint32_t position);
 /* `start` is 0 for an empty log. */
@@ -129,6 +131,8 @@ int unlogged_write(struct commit *commit);
 void checkpoint_adopt(struct journal *journal, struct frozen *frozen);
 /* Cancels the block's pending checkpoint, and waits out one in flight. */
 void checkpoint_cancel(struct journal *journal, uint64_t pblk);
+/* A checkpoint that also moves the head to the first block. Only for the leader of a commit. */
+int checkpoint_and_rewind(struct journal *journal);
 bool checkpoint_is_due(const struct journal *journal);
 void checkpointer_main(void *argument);
 void checkpoint_discard(struct journal *journal);

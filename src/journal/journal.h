@@ -81,6 +81,8 @@ bool journal_needs_replay(const struct journal *journal);
 bool journal_recorded_error(const struct journal *journal);
 /* Those are the kernel's, and journal_replay() refuses them. */
 int journal_has_fast_commits(struct journal *journal, bool *found);
+/* If the log wraps, replays all but its fast commits. Then only journal_close() may follow. */
+int journal_unwrap(struct journal *journal);
 /* Writes to the device, past the cache. Nothing is written unless the whole log is sound. */
 int journal_replay(struct journal *journal);
 /* Starts an empty log. The volume must already be marked as needing recovery. */

@@ -17,6 +17,16 @@ uint32_t log_advance(const struct journal *journal, uint32_t position, uint32_t 
     return first + ((uint64_t)position - first + blocks) % log_capacity(journal);
 }
 
+/*
+ * With room for fast commits, replayers disagree on where the log wraps: e2fsck 1.47.0 runs on into
+ * that room, and Linux aborts if a log ends there. So ours stops short, and starts afresh.
+ */
+bool log_must_rewind(const struct journal *journal, size_t blocks)
+{
+    return journal->super.end < journal->super.file_end &&
+           journal->head + blocks >= journal->super.end;
+}
+
 uint64_t log_offset(const struct journal *journal, uint32_t position)
 {
     size_t low = 0;
@@ -105,13 +115,9 @@ bool journal_recorded_error(const struct journal *journal)
 /* Replay takes a torn one-write commit whole or not at all only under the v1 checksum. */
 static void choose_features(struct jbd2_super *super, const struct journal_config *config)
 {
-    super->end = super->file_end;
+    super->end = config->has_fast_commit ? jbd2_end_before_fast_commits(super) : super->file_end;
     super->compat &= ~JBD2_COMPAT_CHECKSUM;
     super->incompat = JBD2_INCOMPAT_REVOKE | (config->has_64bit ? JBD2_INCOMPAT_64BIT : 0);
-    /* After a replay Linux goes on from where the log ended, and aborts if it has just taken that.
-     */
-    if (config->has_fast_commit)
-        jbd2_make_room_for_fast_commits(super);
     if (config->mode == COMMIT_AUTO) {
         super->compat |= JBD2_COMPAT_CHECKSUM;
         super->incompat |= JBD2_INCOMPAT_ASYNC_COMMIT;

@@ -30,6 +30,7 @@ struct replay {
     uint64_t last_commit_seconds;
     uint32_t whole_sum;
     bool is_suspect; /* the transaction being scanned has a bad checksum */
+    uint32_t committed_distance;
     bool has_fast_commits;
     bool has_passed_torn; /* the one before it had, which only the log's last may */
 
@@ -117,6 +118,7 @@ static int scan_commit(struct replay *replay, const uint8_t *block)
     }
     replay->last_commit_seconds = seconds;
     replay->committed_count = replay->count;
+    replay->committed_distance = replay->distance;
     replay->transactions++;
     replay->whole_sum = JBD2_EMPTY_SUM;
     return 1;
@@ -270,6 +272,34 @@ int journal_has_fast_commits(struct journal *journal, bool *found)
     return err;
 }
 
+static int apply_all(struct replay *replay)
+{
+    struct device *device = replay->journal->device;
+    keep_final_copies(replay);
+    int err = verify_copies(replay);
+    /* After a kill, the log that we have read may still be only in the drive's cache. */
+    if (!err)
+        err = device_flush(device);
+    for (size_t next = 0; !err && next < replay->count;)
+        err = apply_window(replay, &next);
+    return err ? err : device_flush(device);
+}
+
+int journal_unwrap(struct journal *journal)
+{
+    const struct jbd2_super *super = &journal->super;
+    struct replay replay;
+    int err = begin_replay(journal, &replay);
+    if (!err && (uint64_t)super->start + replay.committed_distance >= super->end) {
+        uint32_t tail = log_advance(journal, super->start, replay.committed_distance);
+        err = apply_all(&replay);
+        if (!err)
+            err = log_write_tail(journal, tail, super->sequence + replay.transactions);
+    }
+    end_replay(&replay);
+    return err;
+}
+
 int journal_replay(struct journal *journal)
 {
     struct replay replay;
@@ -278,17 +308,9 @@ int journal_replay(struct journal *journal)
         err = log_failure(-EOPNOTSUPP,
                           "%s: the journal holds fast commits; run e2fsck -E journal_only",
                           journal->device->path);
-    keep_final_copies(&replay);
     if (!err)
-        err = verify_copies(&replay);
-    /* After a kill, the log that we have read may still be only in the drive's cache. */
-    if (!err)
-        err = device_flush(journal->device);
-    for (size_t next = 0; !err && next < replay.count;)
-        err = apply_window(&replay, &next);
+        err = apply_all(&replay);
     end_replay(&replay);
-    if (!err)
-        err = device_flush(journal->device);
     if (err)
         return err;
 

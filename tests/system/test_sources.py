@@ -5,6 +5,8 @@ import gzip
 import json
 import lzma
 import os
+import struct
+import subprocess
 import threading
 
 import pytest
@@ -173,6 +175,41 @@ def test_the_log_stays_out_of_the_room_for_fast_commits(lab):
             (root / str(number)).mkdir()
             run("sync", "-f", root)
     image.assert_clean()
+
+
+@pytest.mark.parametrize("options", ["ro", "rw"])
+def test_fast_commits_behind_a_log_that_has_wrapped(lab, options):
+    """Left to itself, e2fsck 1.47.0 drops all that follows the wrap."""
+    image = lab.image(features="fast_commit", block=4096, mke2fs=["-J", "size=4"])
+    with lab.kernel(image, "commit=600") as root:
+        (root / "file").touch()
+        for count in range(1, 1000):
+            (root / str(count)).mkdir()
+            run("sync", "-f", root)
+            if count > 50 and log_has_wrapped(image):
+                break
+        with opened(root / "file", os.O_WRONLY) as fd:
+            os.write(fd, noise(9000))
+            os.fsync(fd)
+        dirty = image.copy("dirty")
+    assert log_has_wrapped(dirty)
+    assert "fast commits" in probe(dirty)["state"]
+    mount = lab.mount(dirty, options)
+    assert (mount.root / str(count)).is_dir()
+    assert_holds(mount.root / "file", noise(9000))
+    mount.unmount()
+    if options == "rw":
+        dirty.assert_clean()
+
+
+def log_has_wrapped(image):
+    """Its second half holds the tail, and a newer transaction begins in the first few blocks."""
+    log = subprocess.run(
+        ["debugfs", "-nR", "cat <8>", image], capture_output=True, check=True
+    ).stdout
+    sequence, start = struct.unpack_from(">II", log, 24)
+    headers = [struct.unpack_from(">III", log, 4096 * block) for block in range(1, 30)]
+    return start > 512 and any(magic == 0xC03B3998 and tid > sequence for magic, _, tid in headers)
 
 
 def used_mib(image):
