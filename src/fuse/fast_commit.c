@@ -38,7 +38,7 @@ static int spawn_e2fsck(int fd, uint64_t start_bytes, pid_t *child)
     return -error;
 }
 
-static int run_e2fsck(const char *source, int fd, uint64_t start_bytes)
+static int run_e2fsck(const char *source, int fd, uint64_t start_bytes, const char *remedy)
 {
     pid_t child;
     int status = -1;
@@ -47,10 +47,8 @@ static int run_e2fsck(const char *source, int fd, uint64_t start_bytes)
         TEMP_FAILURE_RETRY(waitpid(child, &status, 0));
     if (WIFEXITED(status) && WEXITSTATUS(status) <= E2FSCK_MENDED)
         return 0;
-    return log_failure(-EIO,
-                       "%s has fast commits in its journal, and e2fsck %s; run e2fsck -E "
-                       "journal_only on the volume",
-                       source, err ? "is not installed" : "failed to replay them");
+    return log_failure(-EIO, "%s has fast commits in its journal, and e2fsck %s; %s", source,
+                       err ? "is not installed" : "failed to replay them", remedy);
 }
 
 static bool has_room(int fd)
@@ -94,7 +92,7 @@ static int make_private_copy(const struct device *device)
     return log_failure(
         err,
         "%s has fast commits in its journal, and cannot be copied to %s for replay: %s; "
-        "set TMPDIR, or run e2fsck -E journal_only on the volume",
+        "set TMPDIR, or mount it read-write once",
         device->path, folder, strerror(-err));
 }
 
@@ -118,7 +116,7 @@ static int recover_copy(const struct options *options, struct device **device)
     snprintf(path, sizeof(path), "/proc/self/fd/%d", fd);
     int err = unwrap_copy((*device)->sched, path);
     if (!err)
-        err = run_e2fsck(options->source, fd, 0);
+        err = run_e2fsck(options->source, fd, 0, "mount it read-write once with Linux");
     if (!err) {
         struct sched *sched = (*device)->sched;
         device_close(*device);
@@ -146,7 +144,8 @@ static int recover_in_place(const struct options *options, struct device **devic
         device_close(*device);
         *device = NULL;
     }
-    int err = run_e2fsck(options->source, fd, start_bytes);
+    int err =
+        run_e2fsck(options->source, fd, start_bytes, "run e2fsck -E journal_only on the volume");
     close(fd);
     return err || keeps_claim ? err : device_open(sched, options->source, &options->device, device);
 }

@@ -130,7 +130,6 @@ static int start_log(struct journal *journal, tid_t tid)
 {
     struct jbd2_super *super = &journal->super;
     super->error = 0;
-    choose_features(super, &journal->config);
     journal->head = super->first;
     int err = log_write_tail(journal, super->first, tid);
     if (!err)
@@ -144,6 +143,8 @@ int journal_activate(struct journal *journal, struct cache *cache,
 {
     journal->cache = cache;
     journal->config = *config;
+    if (has_log(journal))
+        choose_features(&journal->super, config);
     /* A quarter leaves room for descriptors, and for the revokes of open handles. */
     size_t log_share = has_log(journal) ? log_capacity(journal) / 4 : SIZE_MAX;
     journal->max_transaction_blocks =

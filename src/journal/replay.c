@@ -306,7 +306,7 @@ int journal_replay(struct journal *journal)
     int err = begin_replay(journal, &replay);
     if (!err && replay.has_fast_commits)
         err = log_failure(-EOPNOTSUPP,
-                          "%s: the journal holds fast commits; run e2fsck -E journal_only",
+                          "%s: the journal holds fast commits; mount it read-write once with Linux",
                           journal->device->path);
     if (!err)
         err = apply_all(&replay);

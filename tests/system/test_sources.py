@@ -177,6 +177,14 @@ def test_the_log_stays_out_of_the_room_for_fast_commits(lab):
     image.assert_clean()
 
 
+def test_transactions_fit_beside_a_large_room_for_fast_commits(lab):
+    journal = ["-J", "size=4,fast_commit_size=32768"]
+    image = lab.image(256 * MIB, features="fast_commit", block=4096, mke2fs=journal)
+    mount = lab.mount(image, "data=journal")
+    (mount.root / "file").write_bytes(noise(24 * MIB))
+    lab.verify(mount)
+
+
 @pytest.mark.parametrize("options", ["ro", "rw"])
 def test_fast_commits_behind_a_log_that_has_wrapped(lab, options):
     """Left to itself, e2fsck 1.47.0 drops all that follows the wrap."""
