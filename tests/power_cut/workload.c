@@ -3,6 +3,7 @@
  * all share the directories, the log and a disk that is nearly full.
  */
 #include "history.h"
+#include "inode/inline.h"
 
 #include "base/log.h"
 #include "format/jbd2.h"
@@ -187,12 +188,20 @@ static int scatter(struct actor *actor, struct slot *slot)
     return err;
 }
 
+/* Growing or punching an inline file takes a block, and without one changes nothing. */
+static bool stayed_inline(const struct slot *slot, int err)
+{
+    return err == -ENOSPC && inode_is_inline(slot->inode);
+}
+
 static int resize(struct actor *actor, struct slot *slot)
 {
     uint64_t size = below(actor, 3) ? below(actor, min_u64(slot->size * 2 + 1, MAX_FILE_BYTES)) : 0;
     struct event event = {.kind = EVENT_TRUNCATED, .began_at = now(actor), .offset = size};
     int err = fs_setattr(actor->workload->fs, &ROOT, slot->inode, SET_SIZE,
                          &(struct stat){.st_size = size});
+    if (size > slot->size && stayed_inline(slot, err))
+        return err;
     slot->size = size;
     record(actor, slot, event);
     return err == -ENOSPC ? -EPROTO : err;
@@ -217,6 +226,8 @@ static int reshape(struct actor *actor, struct slot *slot)
     if (err == -ENOSPC || err == -EOPNOTSUPP)
         err = fs_fallocate(fs, &ROOT, slot->file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
                            event.offset, event.bytes);
+    if (stayed_inline(slot, err))
+        return err;
     record(actor, slot, event);
     return err == -ENOSPC ? -EPROTO : err;
 }
