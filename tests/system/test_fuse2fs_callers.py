@@ -267,10 +267,11 @@ def test_an_idle_volume_is_whole_the_moment_that_it_is_unmounted(lab, kind):
     copy = lab.new_path("copy")
 
     def is_whole():
-        # Neither of these replays the journal.
-        report = run("e2fsck", "-fn", image, check=False).stdout
+        # Neither tool replays the journal. e2fsck goes last: it also passes the untouched image.
+        copy.unlink(missing_ok=True)
         run("debugfs", "-R", f"dump file {copy}", image, check=False)
-        return "? no" not in report and copy.exists() and copy.read_bytes() == noise(5000)
+        has_file = copy.exists() and copy.read_bytes() == noise(5000)
+        return has_file and "? no" not in run("e2fsck", "-fn", image, check=False).stdout
 
     deadline = time.monotonic() + 20
     while not is_whole():
