@@ -149,6 +149,7 @@ option_sources = files(
   'src/fuse/word.c',
 )
 fuse_sources = files(
+  'src/fuse/attribute_cache.c',
   'src/fuse/attribute_handlers.c',
   'src/fuse/auto_unmount.c',
   'src/fuse/daemon.c',

@@ -3,9 +3,7 @@
 
 static void handle_getattr(fuse_req_t req, fuse_ino_t node, struct fuse_file_info *info UNUSED)
 {
-    struct stat attributes;
-    fs_getattr(inode_of(req, node), &attributes);
-    owners_show(&server_of(req)->options->owners, &attributes);
+    struct stat attributes = attributes_show(server_of(req), inode_of(req, node));
     fuse_reply_attr(req, &attributes, server_of(req)->options->attr_timeout_s);
 }
 
@@ -77,6 +75,8 @@ static void handle_setxattr(fuse_req_t req, fuse_ino_t node, const char *name, c
     /* The kernel then does not know that an ACL sets the mode. */
     if (caller.acts_as_root)
         refresh_attributes(req, node);
+    else
+        note_change(req, node);
     fuse_reply_err(req, -err);
 }
 

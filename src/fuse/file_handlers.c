@@ -34,6 +34,7 @@ static void handle_create(fuse_req_t req, fuse_ino_t parent, const char *name, m
     };
     struct fs_entry entry = {0};
     int err = fs_create(fs, &caller, inode_of(req, parent), &node, &entry);
+    note_change(req, parent);
     if (!err)
         err = open_file(req, entry.inode, info);
     if (err) {
@@ -136,6 +137,8 @@ static void handle_fallocate(fuse_req_t req, fuse_ino_t node, int mode, off_t of
     /* A failure can leave part of the range allocated, and the file longer. */
     if (err)
         refresh_attributes(req, node);
+    else
+        note_change(req, node);
     refresh_mode(req, node);
     fuse_reply_err(req, -err);
 }

@@ -36,12 +36,10 @@ struct caller caller_of(fuse_req_t req)
 struct fuse_entry_param entry_parameters(fuse_req_t req, const struct fs_entry *entry)
 {
     const struct options *options = server_of(req)->options;
-    struct stat shown = entry->attributes;
-    owners_show(&options->owners, &shown);
     return (struct fuse_entry_param){
         .ino = (uintptr_t)entry->inode,
         .generation = entry->generation,
-        .attr = shown,
+        .attr = attributes_show(server_of(req), entry->inode),
         .attr_timeout = options->attr_timeout_s,
         .entry_timeout = options->entry_timeout_s,
     };
@@ -57,12 +55,6 @@ void reply_entry(fuse_req_t req, int err, const struct fs_entry *entry)
     struct fuse_entry_param parameters = entry_parameters(req, entry);
     if (fuse_reply_entry(req, &parameters) != 0)
         fs_forget(fs, entry->inode, 1);
-}
-
-/* An invalidation of attributes alone takes none of the locks that the caller holds. */
-void refresh_attributes(fuse_req_t req, fuse_ino_t node)
-{
-    fuse_lowlevel_notify_inval_inode(server_of(req)->session, node, -1, 0);
 }
 
 void refresh_mode(fuse_req_t req, fuse_ino_t node)

@@ -1,7 +1,7 @@
 /* The handlers that libfuse calls: each turns a request into a call of fs.h, and replies. */
 #pragma once
 
-#include "fuse/server.h"
+#include "fuse/attribute_cache.h"
 
 void add_name_handlers(struct fuse_lowlevel_ops *handlers);
 void add_attribute_handlers(struct fuse_lowlevel_ops *handlers);
@@ -29,11 +29,19 @@ static inline struct fs_file *file_of(const struct fuse_file_info *info)
     return (struct fs_file *)(uintptr_t)info->fh;
 }
 
+static inline void note_change(fuse_req_t req, fuse_ino_t node)
+{
+    attributes_changed(server_of(req), inode_of(req, node));
+}
+
+static inline void refresh_attributes(fuse_req_t req, fuse_ino_t node)
+{
+    attributes_invalidate(server_of(req), inode_of(req, node));
+}
+
 struct caller caller_of(fuse_req_t req);
 struct fuse_entry_param entry_parameters(fuse_req_t req, const struct fs_entry *entry);
 /* `entry` is used only if `err` is 0. */
 void reply_entry(fuse_req_t req, int err, const struct fs_entry *entry);
-/* For a request that changes attributes, but whose reply carries none. */
-void refresh_attributes(fuse_req_t req, fuse_ino_t node);
-/* The same, only if set-id bits were cleared. */
+/* Tells the kernel if set-id bits were cleared. */
 void refresh_mode(fuse_req_t req, fuse_ino_t node);

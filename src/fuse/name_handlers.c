@@ -1,6 +1,8 @@
 /* Requests on directories and the names in them. */
 #include "fuse/handlers.h"
 
+#include <stdio.h>
+
 static void handle_lookup(fuse_req_t req, fuse_ino_t parent, const char *name)
 {
     struct fs_entry entry;
@@ -30,7 +32,9 @@ static void make_node(fuse_req_t req, fuse_ino_t parent, const struct new_node *
 {
     struct caller caller = caller_of(req);
     struct fs_entry entry;
-    reply_entry(req, fs_create(fs_of(req), &caller, inode_of(req, parent), node, &entry), &entry);
+    int err = fs_create(fs_of(req), &caller, inode_of(req, parent), node, &entry);
+    note_change(req, parent);
+    reply_entry(req, err, &entry);
 }
 
 static void handle_mknod(fuse_req_t req, fuse_ino_t parent, const char *name, mode_t mode,
@@ -55,17 +59,32 @@ static void handle_link(fuse_req_t req, fuse_ino_t node, fuse_ino_t parent, cons
     struct fs_entry entry;
     int err =
         fs_link(fs_of(req), &caller, inode_of(req, node), inode_of(req, parent), name, &entry);
+    note_change(req, parent);
     reply_entry(req, err, &entry);
 }
 
 static void handle_unlink(fuse_req_t req, fuse_ino_t parent, const char *name)
 {
-    fuse_reply_err(req, -fs_unlink(fs_of(req), inode_of(req, parent), name));
+    int err = fs_unlink(fs_of(req), inode_of(req, parent), name);
+    note_change(req, parent);
+    fuse_reply_err(req, -err);
 }
 
 static void handle_rmdir(fuse_req_t req, fuse_ino_t parent, const char *name)
 {
-    fuse_reply_err(req, -fs_rmdir(fs_of(req), inode_of(req, parent), name));
+    int err = fs_rmdir(fs_of(req), inode_of(req, parent), name);
+    note_change(req, parent);
+    fuse_reply_err(req, -err);
+}
+
+/* The kernel holds the directory's lock, so the name still leads to what was moved there. */
+static void note_arrival(fuse_req_t req, struct inode *dir, const char *name)
+{
+    struct fs_entry entry;
+    if (fs_lookup(dir, name, &entry) != 0)
+        return;
+    attributes_changed(server_of(req), entry.inode);
+    fs_forget(fs_of(req), entry.inode, 1);
 }
 
 static void handle_rename(fuse_req_t req, fuse_ino_t parent, const char *name,
@@ -74,7 +93,14 @@ static void handle_rename(fuse_req_t req, fuse_ino_t parent, const char *name,
     struct caller caller = caller_of(req);
     struct rename rename = {inode_of(req, parent), name, inode_of(req, new_parent), new_name,
                             flags};
-    fuse_reply_err(req, -fs_rename(fs_of(req), &caller, &rename));
+    int err = fs_rename(fs_of(req), &caller, &rename);
+    note_change(req, parent);
+    note_change(req, new_parent);
+    if (!err)
+        note_arrival(req, rename.to_dir, new_name);
+    if (!err && (flags & RENAME_EXCHANGE))
+        note_arrival(req, rename.from_dir, name);
+    fuse_reply_err(req, -err);
 }
 
 static void handle_readlink(fuse_req_t req, fuse_ino_t node)

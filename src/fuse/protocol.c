@@ -1,6 +1,6 @@
 /* The parts of the FUSE protocol that libfuse 3.14 does not know, added as messages pass by. */
 #include "base/sanitizers.h"
-#include "fuse/server.h"
+#include "fuse/attribute_cache.h"
 
 #include <linux/fuse.h>
 #include <sys/sysmacros.h>
@@ -64,9 +64,7 @@ static struct statx_timestamp statx_time(struct timespec time)
 
 static struct statx statx_of(const struct server *server, struct inode *inode)
 {
-    struct stat plain;
-    fs_getattr(inode, &plain);
-    owners_show(&server->options->owners, &plain);
+    struct stat plain = attributes_show(server, inode);
     bool has_birth = inode->record.birth.tv_nsec != UTIME_OMIT;
     return (struct statx){
         .stx_mask = STATX_BASIC_STATS | (has_birth ? STATX_BTIME : 0),
@@ -109,6 +107,7 @@ bool protocol_prepare(struct server *server, uint8_t **message, size_t *bytes,
     void *body = header + 1;
     request->unique = header->unique;
     request->opcode = header->opcode;
+    request->thread = header->pid;
     bool kernel_says = server->added_flags & FUSE_HANDLE_KILLPRIV_V2;
     switch (header->opcode) {
     case FUSE_INIT:

@@ -38,6 +38,7 @@ struct station {
 struct request {
     uint64_t unique;
     uint32_t opcode;
+    uint32_t thread;
     bool drops_setid;
     bool is_tmpfile;
     struct ring_entry *entry; /* where the reply goes; NULL for /dev/fuse */

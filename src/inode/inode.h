@@ -37,6 +37,7 @@ struct inode {
     bool was_emptied;      /* truncated to nothing since it was last closed */
     _Atomic uint64_t references;
     atomic_bool has_lost_setid; /* and the kernel has yet to be told */
+    _Atomic uint32_t shown_to;  /* who has asked for the attributes since they last changed */
     atomic_uint opens;
     atomic_uint writers;
     _Atomic uint64_t users; /* lookups and opens, each of which holds a reference */
