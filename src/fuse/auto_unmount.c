@@ -3,19 +3,29 @@
 #include "base/log.h"
 
 #include <fcntl.h>
+#include <poll.h>
 #include <signal.h>
 #include <sys/mount.h>
 #include <sys/vfs.h>
 #include <unistd.h>
 
+enum {
+    MAX_LOOKS = 200,
+    LOOK_INTERVAL_MS = 10,
+};
+
+/* While the connection closes, a request fails in other ways, such as ECONNABORTED or ECANCELED. */
 static bool is_dead(const char *mountpoint)
 {
-    struct statfs status;
-    int result;
-    /* The first error is for a request that was waiting as the connection closed. */
-    while ((result = statfs(mountpoint, &status)) != 0 && (errno == ECONNABORTED || errno == EINTR))
-        continue;
-    return result != 0 && errno == ENOTCONN;
+    for (unsigned look = 0; look < MAX_LOOKS; look++) {
+        struct statfs status;
+        if (statfs(mountpoint, &status) == 0 || errno == ENOENT)
+            return false;
+        if (errno == ENOTCONN)
+            return true;
+        poll(NULL, 0, LOOK_INTERVAL_MS);
+    }
+    return false;
 }
 
 _Noreturn static void stand_by(int fd, const char *mountpoint)

@@ -114,13 +114,18 @@ def test_singularity(lab, sandbox):
 
 
 def test_auto_unmount_as_a_user(lab, sandbox):
+    """Repeated, since the watcher races with the kernel's closing of the connection."""
     sandbox.take(lab.image())
     sandbox.run("""
-        fuse2fs image mnt -f -o auto_unmount &
-        mounted mnt
-        ls mnt
-        kill -KILL $!
-        timeout 30 sh -c 'while grep -q " $PWD/mnt fuse" /proc/self/mounts; do sleep 0.02; done'
+        is_mounted="grep -q ' $PWD/mnt fuse' /proc/self/mounts"
+        for _ in $(seq 20); do
+            fuse2fs image mnt -f -o auto_unmount &
+            mounted mnt
+            ls mnt
+            kill -KILL $!
+            timeout 30 sh -c "while $is_mounted; do sleep 0.02; done"
+            released image
+        done
     """)
 
 
