@@ -2,12 +2,14 @@
 
 import os
 import re
+import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 
 from harness.calls import assert_holds, noise, opened
-from harness.host import AIOSCTL, MIB, mounts, run
+from harness.host import AIOSCTL, MIB, mounts, run, wait_until
 
 COUNTERS = """
     fuse_requests fuse_ring_requests device_reads device_writes device_flushes device_fua_writes
@@ -93,6 +95,22 @@ def test_umount_leaves_a_busy_mount_working(lab):
         assert "busy" in result.stderr
         os.write(fd, b"still mounted")
     lab.verify(mount)
+
+
+@pytest.mark.parametrize("command", ["stats", "umount"])
+def test_a_daemon_that_dies_before_it_answers_is_called_dead(lab, command):
+    mount = lab.mount(lab.image(), "transport=dev")
+    os.kill(mount.pid, signal.SIGSTOP)
+    threads = list(Path(f"/proc/{mount.pid}/task").glob("*/stat"))
+    wait_until(lambda: all(") T " in path.read_text() for path in threads), "the daemon to stop")
+    with subprocess.Popen([AIOSCTL, command, mount.root], stderr=subprocess.PIPE, text=True) as ctl:
+        try:
+            wait_until(lambda: ") S " in Path(f"/proc/{ctl.pid}/stat").read_text(), "its request")
+        finally:
+            mount.kill()
+        assert "died" in ctl.communicate(timeout=30)[1]
+    assert ctl.returncode > 0
+    assert (mount.root in mounts()) == (command == "stats")
 
 
 @pytest.mark.parametrize("command", ["stats", "umount"])

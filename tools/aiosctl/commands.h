@@ -5,7 +5,7 @@
 
 /* reach.c. `mountpoint` is PATH_MAX bytes. */
 int find_mount(const char *path, char *mountpoint);
-/* Logs nothing: call cannot_ask() for that. */
+/* Gives -ENOTCONN if the daemon is dead. Logs nothing: call cannot_ask() for that. */
 int ask(const char *mountpoint, unsigned long request, void *reply);
 int cannot_ask(const char *mountpoint, int error);
 

@@ -10,12 +10,18 @@
 #include <stdio.h>
 #include <unistd.h>
 
+/* A request that the daemon's death cuts short fails differently from those that follow it. */
+static int last_error(void)
+{
+    return errno == ECONNABORTED || errno == ECANCELED ? -ENOTCONN : -errno;
+}
+
 /* A mount whose daemon has died cannot be looked at, but its parent can. */
 static bool resolve(const char *path, char *resolved)
 {
     if (realpath(path, resolved))
         return true;
-    if (errno != ENOTCONN)
+    if (last_error() != -ENOTCONN)
         return false;
     char *folder = must_strdup(path);
     char *name = must_strdup(path);
@@ -50,8 +56,8 @@ int ask(const char *mountpoint, unsigned long request, void *reply)
 {
     int fd = open(mountpoint, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (fd < 0)
-        return -errno;
-    int err = ioctl(fd, request, reply) != 0 ? -errno : 0;
+        return last_error();
+    int err = ioctl(fd, request, reply) != 0 ? last_error() : 0;
     close(fd);
     return err;
 }
