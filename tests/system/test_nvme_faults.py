@@ -56,19 +56,17 @@ def test_a_failed_flush_is_never_a_successful_fsync(lab, guest):
     image = image_with_files(lab)
     script = """
         mount_volume /dev/ng0n1 -o commit_mode=overlap 2>log
-        for number in {1..20}; do
-            echo $number | dd of=$mnt/file$number conv=fsync status=none 2>fsync || break
-            echo $number >promised
-        done
+        refused fsync python3 -IS $PROJECT/tests/system/scripts/sync_files.py $mnt >promised
         refused change mkdir $mnt/after
         unmount_after_failure
     """
     guest.run(image, script, good_flushes=4)
     assert "cannot flush" in guest.text("log")
+    assert "os.fsync(fd)" in guest.text("fsync")
     assert "Input/output error" in guest.text("fsync")
     assert "Read-only file system" in guest.text("change")
     assert "error" in image.header()["Filesystem state"]
-    promised = guest.json("promised")
+    promised = len(guest.text("promised").split())
     assert 1 <= promised <= 4
     with lab.kernel(image) as root:
         for number in range(1, promised + 1):
@@ -114,8 +112,9 @@ def test_a_drive_that_stops_writing_aborts_the_journal(lab, guest):
         mount_volume /dev/ng1n1 2>log
         echo before | dd of=$mnt/before conv=fsync status=none
         replace_table "0 $(drive_sectors) flakey /dev/nvme0n1 0 0 1000 1 error_writes"
-        mkdir $mnt/folder
-        refused fsync sync $mnt/folder
+        # A commit in the background may meet the fault first.
+        mkdir $mnt/folder || true
+        refused fsync sync $mnt
         replace_table "$healthy"
         refused change mkdir $mnt/after
         unmount_after_failure
