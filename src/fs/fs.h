@@ -65,7 +65,6 @@ struct caller {
 
 struct fs_entry {
     struct inode *inode;
-    struct stat attributes;
     uint32_t generation;
 };
 

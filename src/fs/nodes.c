@@ -59,7 +59,6 @@ void fill_entry(struct inode *inode, struct fs_entry *entry)
 {
     entry->inode = inode;
     entry->generation = inode->record.generation;
-    fs_getattr(inode, &entry->attributes);
 }
 
 int fs_lookup(struct inode *dir, const char *name, struct fs_entry *entry)

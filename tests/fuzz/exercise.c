@@ -106,12 +106,11 @@ static void touch_pieces(void *context UNUSED, const struct iovec *pieces, size_
             (void)((volatile uint8_t *)pieces[i].iov_base)[pieces[i].iov_len - 1];
 }
 
-static void read_file(struct user *user, const struct fs_entry *entry)
+static void read_file(struct user *user, struct inode *inode, uint64_t size)
 {
     struct fs_file *file;
-    if (!TRY(user, fs_open(user->fs, entry->inode, O_RDONLY, &file)))
+    if (!TRY(user, fs_open(user->fs, inode, O_RDONLY, &file)))
         return;
-    uint64_t size = entry->attributes.st_size;
     const uint64_t offsets[] = {0, size / 2, size - min_u64(size, 5000)};
     for (size_t i = 0; i < ARRAY_LEN(offsets); i++) {
         TRY(user, fs_read(user->fs, file, offsets[i], 6 * user->block, touch_pieces, NULL));
@@ -169,14 +168,13 @@ static struct listing list(struct user *user, struct inode *dir)
     return listing;
 }
 
-static void read_node(struct user *user, const struct fs_entry *entry)
+static void read_node(struct user *user, struct inode *inode, const struct stat *attributes)
 {
     char *target;
-    read_xattrs(user, entry->inode);
-    if (S_ISREG(entry->attributes.st_mode))
-        read_file(user, entry);
-    if (S_ISLNK(entry->attributes.st_mode) &&
-        TRY(user, fs_readlink(user->fs, entry->inode, &target)))
+    read_xattrs(user, inode);
+    if (S_ISREG(attributes->st_mode))
+        read_file(user, inode, attributes->st_size);
+    if (S_ISLNK(attributes->st_mode) && TRY(user, fs_readlink(user->fs, inode, &target)))
         free(target);
 }
 
@@ -191,9 +189,11 @@ static void walk(struct user *user, bool removes)
             struct fs_entry entry;
             if (!TRY(user, fs_lookup(dirs[next], listing.names[i], &entry)))
                 continue;
+            struct stat attributes;
+            fs_getattr(entry.inode, &attributes);
             if (!removes)
-                read_node(user, &entry);
-            if (S_ISDIR(entry.attributes.st_mode)) {
+                read_node(user, entry.inode, &attributes);
+            if (S_ISDIR(attributes.st_mode)) {
                 dirs[count++] = entry.inode;
                 continue;
             }

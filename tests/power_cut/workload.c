@@ -83,10 +83,12 @@ static int begin_history(struct actor *actor, struct slot *slot, const struct fs
     history->files =
         grow_array(history->files, &history->capacity, history->count + 1, sizeof(*history->files));
     slot->history = history->files[history->count++] = must_zalloc(sizeof(*slot->history));
-    slot->history->ino = entry->attributes.st_ino;
+    struct stat attributes;
+    fs_getattr(entry->inode, &attributes);
+    slot->history->ino = attributes.st_ino;
     slot->history->generation = entry->generation;
     slot->inode = entry->inode;
-    slot->size = entry->attributes.st_size;
+    slot->size = attributes.st_size;
     return fs_open(actor->workload->fs, slot->inode, O_RDWR, &slot->file);
 }
 
