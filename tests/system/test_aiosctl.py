@@ -4,12 +4,11 @@ import os
 import re
 import signal
 import subprocess
-from pathlib import Path
 
 import pytest
 
 from harness.calls import assert_holds, noise, opened
-from harness.host import AIOSCTL, MIB, mounts, run, wait_until
+from harness.host import AIOSCTL, MIB, mounts, process_state, run, wait_until
 
 COUNTERS = """
     fuse_requests fuse_ring_requests device_reads device_writes device_flushes device_fua_writes
@@ -101,11 +100,11 @@ def test_umount_leaves_a_busy_mount_working(lab):
 def test_a_daemon_that_dies_before_it_answers_is_called_dead(lab, command):
     mount = lab.mount(lab.image(), "transport=dev")
     os.kill(mount.pid, signal.SIGSTOP)
-    threads = list(Path(f"/proc/{mount.pid}/task").glob("*/stat"))
-    wait_until(lambda: all(") T " in path.read_text() for path in threads), "the daemon to stop")
+    threads = os.listdir(f"/proc/{mount.pid}/task")
+    wait_until(lambda: all(process_state(tid) == "T" for tid in threads), "the daemon to stop")
     with subprocess.Popen([AIOSCTL, command, mount.root], stderr=subprocess.PIPE, text=True) as ctl:
         try:
-            wait_until(lambda: ") S " in Path(f"/proc/{ctl.pid}/stat").read_text(), "its request")
+            wait_until(lambda: process_state(ctl.pid) == "S", "its request")
         finally:
             mount.kill()
         assert "died" in ctl.communicate(timeout=30)[1]

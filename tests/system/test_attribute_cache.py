@@ -5,12 +5,11 @@ import signal
 import subprocess
 import time
 from contextlib import contextmanager
-from pathlib import Path
 
 import pytest
 
 from harness.calls import EXCHANGE, KEEP_SIZE, fallocate, opened, rename
-from harness.host import run
+from harness.host import process_state, run, wait_until
 
 ROUNDS = 5
 FACTS = "--format=%h %s %b %y %z"
@@ -45,13 +44,6 @@ CHANGES = {
 }
 
 
-def wait_until_blocked(pid):
-    deadline = time.monotonic() + 20
-    while ") R " in Path(f"/proc/{pid}/stat").read_text():
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
-
-
 @contextmanager
 def late_answer(mount, path):
     """Have a stat answered now, but starve its caller, in whom the kernel caches the answer."""
@@ -64,7 +56,7 @@ def late_answer(mount, path):
         try:
             try:
                 os.sched_setaffinity(hog.pid, cpu)
-                wait_until_blocked(asker.pid)
+                wait_until(lambda: process_state(asker.pid) != "R", "stat to block", 20)
                 os.sched_setaffinity(asker.pid, cpu)
                 os.sched_setscheduler(asker.pid, os.SCHED_IDLE, os.sched_param(0))
             finally:

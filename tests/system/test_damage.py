@@ -10,7 +10,7 @@ from contextlib import suppress
 import pytest
 
 from harness import samples, tree
-from harness.calls import CONNECTION_LOST, assert_holds, fails_with, fsync_path, opened_across_crash
+from harness.calls import CUT_SHORT, assert_holds, fails_with, fsync_path, opened_across_crash
 from harness.host import run, wait_until
 
 BLOCK = 4096
@@ -138,7 +138,7 @@ def meet_a_bad_inode(lab, image, options):
     image.flip(inode_offset(image, "plain") + 0x10)
     mount = lab.mount(image, options)
     (mount.root / "accepted").write_bytes(b"accepted")
-    with fails_with(*DAMAGE, *CONNECTION_LOST):
+    with fails_with(*DAMAGE, *CUT_SHORT):
         (mount.root / "plain").stat()
     return mount
 
@@ -190,7 +190,7 @@ def test_a_writer_that_keeps_trying_does_not_put_off_the_panic(lab, image):
 
         for _ in range(100):
             write_and_look()
-        with fails_with(*DAMAGE, *CONNECTION_LOST):
+        with fails_with(*DAMAGE, *CUT_SHORT):
             (mount.root / "plain").stat()
         wait_until(write_and_look, "the panic", 10)
     mount.detach()

@@ -3,12 +3,11 @@
 import os
 import shutil
 import signal
-import time
 
 import pytest
 
 from harness.calls import assert_holds, noise
-from harness.host import GIB, MIB, NOBODY, SCRIPTS, WITHOUT_IO_URING, run
+from harness.host import GIB, MIB, NOBODY, SCRIPTS, WITHOUT_IO_URING, run, wait_until
 from harness.image import Image
 from harness.sandbox import AS_NOBODY
 
@@ -278,10 +277,7 @@ def test_an_idle_volume_is_whole_the_moment_that_it_is_unmounted(lab, kind):
         has_file = copy.exists() and copy.read_bytes() == noise(5000)
         return has_file and "? no" not in run("e2fsck", "-fn", image, check=False).stdout
 
-    deadline = time.monotonic() + 20
-    while not is_whole():
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
+    wait_until(is_whole, "the idle volume to be whole", 20)
     os.kill(mount.pid, signal.SIGSTOP)
     run("fusermount3", "-u", "-z", mount.root)
     assert is_whole()

@@ -10,7 +10,17 @@ from pathlib import Path
 
 import pytest
 
-from harness.host import AIOSCTL, AIOSFS_RUN, FSX, MIB, PROGRAMS, SCRIPTS, run, wait_until
+from harness.host import (
+    AIOSCTL,
+    AIOSFS_RUN,
+    FSX,
+    MIB,
+    PROGRAMS,
+    SCRIPTS,
+    cpu_ticks,
+    run,
+    wait_until,
+)
 from harness.lane import contents
 
 CLIENT = [AIOSFS_RUN, sys.executable, SCRIPTS / "lane_client.py"]
@@ -92,10 +102,6 @@ def test_signals_jumps_and_cancellation_leak_no_lane(lab):
     assert child.returncode == 0
     assert before > 100
     assert mount.counters()["lane_reads"] - before > 200
-
-
-def cpu_ticks(pid):
-    return sum(map(int, Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]))
 
 
 def open_lanes(mount):

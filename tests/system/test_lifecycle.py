@@ -4,13 +4,12 @@ import errno
 import os
 import signal
 import time
-from pathlib import Path
 
 import pytest
 
 from harness import samples
 from harness.calls import assert_holds, fails_with, noise, opened, opened_across_crash
-from harness.host import AIOSCTL, AIOSFS, MIB, mounts, run
+from harness.host import AIOSCTL, AIOSFS, MIB, cpu_ticks, mounts, run
 
 DATA = noise(2 * MIB + 3)
 
@@ -96,8 +95,7 @@ def test_the_usual_unmount_commands_end_the_daemon(lab, transport, command):
 
 def test_an_idle_mount_uses_no_processor(lab, transport):
     def seconds_used():
-        fields = Path(f"/proc/{mount.pid}/stat").read_text().rpartition(")")[2].split()
-        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+        return cpu_ticks(mount.pid) / os.sysconf("SC_CLK_TCK")
 
     mount = lab.mount(lab.image(), f"transport={transport}")
     with opened(mount.root / "file") as fd:

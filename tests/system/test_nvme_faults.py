@@ -89,8 +89,7 @@ def test_a_failed_read_and_a_failed_flush_over_fabrics(lab, guest):
         echo before | dd of=$mnt/before conv=fsync status=none
         replace_table "0 {end} linear /dev/nvme0n1 0
             {end} 8 flakey /dev/nvme0n1 {end} 0 1000 1 error_writes"
-        # A commit in the background may meet the fault first.
-        mkdir $mnt/folder || true
+        mkdir_unless_aborted $mnt/folder
         refused fsync sync $mnt
         unmount_after_failure
     """
@@ -112,8 +111,7 @@ def test_a_drive_that_stops_writing_aborts_the_journal(lab, guest):
         mount_volume /dev/ng1n1 2>log
         echo before | dd of=$mnt/before conv=fsync status=none
         replace_table "0 $(drive_sectors) flakey /dev/nvme0n1 0 0 1000 1 error_writes"
-        # A commit in the background may meet the fault first.
-        mkdir $mnt/folder || true
+        mkdir_unless_aborted $mnt/folder
         refused fsync sync $mnt
         replace_table "$healthy"
         refused change mkdir $mnt/after

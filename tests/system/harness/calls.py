@@ -13,8 +13,8 @@ AT_FDCWD = -100
 AT_SYMLINK_FOLLOW = 0x400
 PR_SET_CHILD_SUBREAPER = 36
 CLONE_NEWNS, MS_REC, MS_PRIVATE = 0x20000, 0x4000, 0x40000
-# What a call gives if the daemon is gone, or goes while the call waits.
-CONNECTION_LOST = (errno.ENOTCONN, errno.ECONNABORTED, errno.ECANCELED)
+# What a call gives if the daemon goes while the call waits.
+CUT_SHORT = (errno.ECONNABORTED, errno.ECANCELED)
 
 libc = ctypes.CDLL(None, use_errno=True)
 

@@ -44,6 +44,19 @@ def wait_until(condition, what, seconds=30):
         time.sleep(0.005)
 
 
+def process_fields(pid):
+    """The fields of a process's or thread's stat file that follow its name."""
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+
+
+def process_state(pid):
+    return process_fields(pid)[0]
+
+
+def cpu_ticks(pid):
+    return sum(map(int, process_fields(pid)[11:13]))
+
+
 def mounts():
     """Map each mount point to its type, source and options, without touching the mount."""
     table = {}

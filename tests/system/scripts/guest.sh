@@ -61,6 +61,11 @@ refused() {
 	fi
 }
 
+# mkdir_unless_aborted FOLDER: a commit in the background may have met the fault first.
+mkdir_unless_aborted() {
+	mkdir "$1" 2>mkdir.log || grep -q 'Read-only file system' mkdir.log
+}
+
 # Moves the programs to where an ordinary user can run them, and has that user do the mounting.
 become_nobody() {
 	mkdir /run/bin

@@ -275,7 +275,7 @@ def for_ever():
     fd = os.open("1", DIRECT)
     read_until_on_the_lane(fd, 1)
     print("reading", flush=True)
-    with fails_with(*calls.CONNECTION_LOST):
+    with fails_with(errno.ENOTCONN, *calls.CUT_SHORT):
         while True:
             read_at_random(fd, 1)
 
