@@ -42,12 +42,20 @@ void flusher_queue(struct flusher *flusher, struct inode *inode)
         wake(flusher);
 }
 
-void flusher_throttle(struct flusher *flusher)
+/* Those with a backlog of their own stop first, which leaves room for a small fsync's write. */
+static bool must_throttle(const struct flusher *flusher, struct inode *inode)
 {
-    if (unwritten_pages(flusher) <= flusher->throttle_pages)
+    size_t unwritten = unwritten_pages(flusher);
+    return unwritten > flusher->throttle_all_pages ||
+           (unwritten > flusher->throttle_bulk_pages && file_has_backlog(inode));
+}
+
+void flusher_throttle(struct flusher *flusher, struct inode *inode)
+{
+    if (!must_throttle(flusher, inode))
         return;
     pthread_mutex_lock(&flusher->mutex);
-    while (unwritten_pages(flusher) > flusher->throttle_pages) {
+    while (must_throttle(flusher, inode)) {
         wake(flusher);
         waitq_wait(&flusher->progress, &flusher->mutex, "dirty data to be written");
     }
@@ -262,7 +270,8 @@ void flusher_start(struct flusher *flusher, struct volume *volume, struct data_p
         .volume = volume,
         .policy = policy,
         .background_pages = pages / 8,
-        .throttle_pages = pages * 3 / 8,
+        .throttle_bulk_pages = pages * 5 / 16,
+        .throttle_all_pages = pages * 3 / 8,
         .next_sequence = 1,
     };
     TAILQ_INIT(&flusher->inodes);

@@ -33,7 +33,9 @@ struct flusher {
     struct chore chore;
     atomic_bool is_working;
     size_t background_pages; /* dirty pages that start background writeback */
-    size_t throttle_pages;   /* dirty and in flight, that make writers wait */
+    /* Pages dirty or in flight that make writers wait: those to files with a backlog, and all. */
+    size_t throttle_bulk_pages;
+    size_t throttle_all_pages;
     struct pace pace;
 
     pthread_mutex_t mutex;
@@ -56,8 +58,8 @@ void flusher_stop(struct flusher *flusher);
 
 /* With the inode locked exclusively, after dirtying its pages or times. */
 void flusher_queue(struct flusher *flusher, struct inode *inode);
-/* Waits while too much is dirty. Hold no lock. */
-void flusher_throttle(struct flusher *flusher);
+/* Before a write to the inode: waits while too much is dirty. Hold no lock. */
+void flusher_throttle(struct flusher *flusher, struct inode *inode);
 /*
  * After a bulk write. Beside small fsyncs the writer sends its own backlog before the flusher would
  * wake, so that the two take one CPU between them, not two. Hold no lock.

@@ -10,6 +10,11 @@ static struct dirty_survey survey(struct inode *inode)
     return pages_survey(inode->volume->cache, &inode->pages, small_pages(inode->volume) + 1);
 }
 
+bool file_has_backlog(struct inode *inode)
+{
+    return survey(inode).pages > small_pages(inode->volume);
+}
+
 bool sync_is_small(struct inode *inode, tid_t tid)
 {
     struct volume *volume = inode->volume;

@@ -16,6 +16,8 @@ enum writeback_reason {
     WRITEBACK_FOR_FSYNC,
 };
 
+/* True if more of it is dirty than a small fsync would write. */
+bool file_has_backlog(struct inode *inode);
 /*
  * For a sync that must commit `tid`. One with nothing to do does not count: the kernel sends such a
  * one after every synchronous write, however large.

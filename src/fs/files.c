@@ -127,7 +127,7 @@ ssize_t fs_write(struct fs *fs, const struct caller *caller, struct fs_file *fil
 {
     if (!file->can_write)
         return -EBADF;
-    flusher_throttle(&fs->flusher);
+    flusher_throttle(&fs->flusher, file->inode);
     /* Copying it takes this worker, and then its sender a CPU, for longer than a small fsync. */
     if (write_is_bulk(bytes))
         pace_give_way(&fs->flusher.pace);

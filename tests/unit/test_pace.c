@@ -4,6 +4,7 @@
 #include "support/unit.h"
 
 #include <fcntl.h>
+#include <stdio.h>
 
 /* As after a small fsync, however slowly the test runs. */
 static void keep_gentle(struct mounted *mounted)
@@ -107,6 +108,81 @@ static void test_large_write_without_a_backlog_stays_in_the_cache(void **state)
     assert_int_equal(test_device_count(mounted->drive, mark, is_data_write), 0);
 }
 
+/* Writes `piece` bytes at a time until it is stopped, to one file or each to a new one. */
+struct streamer {
+    struct task task;
+    struct mounted *mounted;
+    size_t piece;
+    bool makes_many_files;
+    bool should_stop;
+    size_t written;
+};
+
+static int stream(void *argument)
+{
+    struct streamer *streamer = argument;
+    struct fs_file *file = NULL;
+    for (; !streamer->should_stop; streamer->written += streamer->piece) {
+        char name[32];
+        snprintf(name, sizeof(name), "stream%zu", streamer->written);
+        if (!file || streamer->makes_many_files)
+            file = open_file(streamer->mounted, name);
+        write_bytes(streamer->mounted, file, streamer->makes_many_files ? 0 : streamer->written,
+                    streamer->piece, FILLER);
+    }
+    return 0;
+}
+
+/* Returns once the writer waits for the drive, which ends no write of data. */
+static void start_stalled_stream(struct streamer *streamer)
+{
+    streamer->mounted->drive->holds = is_data_write;
+    task_start(&streamer->task, worker_self(), stream, streamer);
+    size_t before;
+    do {
+        before = streamer->written;
+        let_others_run();
+    } while (streamer->written != before);
+}
+
+static void stop_stream(struct streamer *streamer)
+{
+    streamer->should_stop = true;
+    streamer->mounted->drive->holds = NULL;
+    assert_ok(task_join(&streamer->task));
+}
+
+static int append_a_block(void *argument)
+{
+    struct syncer *syncer = argument;
+    write_bytes(syncer->mounted, syncer->file, 2 * BLOCK, BLOCK, FILLER);
+    return 0;
+}
+
+static void test_small_write_does_not_wait_for_another_files_backlog(void **state)
+{
+    struct syncer small = {.mounted = *state, .file = file_with_an_append(*state, "small")};
+    struct streamer streamer = {.mounted = *state, .piece = SMALL_SYNC_BYTES};
+    start_stalled_stream(&streamer);
+    task_start(&small.task, worker_self(), append_a_block, &small);
+    let_others_run();
+    bool was_done = small.task.is_done;
+    stop_stream(&streamer);
+    assert_ok(task_join(&small.task));
+    assert_true(was_done);
+}
+
+static void test_many_small_files_wait_for_their_backlog(void **state)
+{
+    struct mounted *mounted = *state;
+    struct streamer streamer = {.mounted = mounted, .piece = 32 * KIB, .makes_many_files = true};
+    start_stalled_stream(&streamer);
+    size_t unwritten = streamer.written;
+    stop_stream(&streamer);
+    size_t cache_bytes = mounted->config.cache.bytes;
+    assert_in_range(unwritten, cache_bytes / 4, cache_bytes * 3 / 8 + streamer.piece);
+}
+
 enum {
     DIRECT_WRITERS = 8,
     DIRECT_FILLER = 7,
@@ -185,6 +261,8 @@ static int run_all(void *sched UNUSED)
         mounted_test(test_small_writes_never_send_a_backlog),
         mounted_test(test_another_files_backlog_is_left_to_the_flusher),
         mounted_test(test_large_write_without_a_backlog_stays_in_the_cache),
+        mounted_test(test_small_write_does_not_wait_for_another_files_backlog),
+        mounted_test(test_many_small_files_wait_for_their_backlog),
         mounted_test(test_direct_writers_do_not_starve_a_large_fsync),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
