@@ -3,21 +3,19 @@
 /* Writers to the file wait while a step runs. */
 #define STEP_BYTES (4 * MIB)
 #define IN_FLIGHT_BYTES (8 * MIB)
-/* In place of both, for a while after each small fsync. */
+/* In place of both, during each small fsync and for a while after. */
 #define GENTLE_BYTES (512 * KIB)
 #define GENTLE_FOR_NS (20 * NS_PER_MS)
 #define LONGEST_GIVING_WAY_NS (2 * NS_PER_MS)
 
 void pace_small_sync_begins(struct pace *pace)
 {
-    pace->gentle_until_ns = monotonic_ns() + GENTLE_FOR_NS;
-    pthread_mutex_lock(&pace->mutex);
     pace->syncs_begun++;
-    pthread_mutex_unlock(&pace->mutex);
 }
 
 void pace_small_sync_ends(struct pace *pace)
 {
+    pace->gentle_until_ns = monotonic_ns() + GENTLE_FOR_NS;
     pthread_mutex_lock(&pace->mutex);
     pace->syncs_ended++;
     waitq_wake_all(&pace->sync_ended);
@@ -36,7 +34,7 @@ void pace_give_way(struct pace *pace)
 
 bool pace_is_gentle(const struct pace *pace)
 {
-    return monotonic_ns() < pace->gentle_until_ns;
+    return pace->syncs_ended < pace->syncs_begun || monotonic_ns() < pace->gentle_until_ns;
 }
 
 uint64_t pace_step_bytes(const struct pace *pace)

@@ -8,9 +8,9 @@
 
 struct pace {
     _Atomic uint64_t gentle_until_ns;
+    _Atomic uint64_t syncs_begun;
     pthread_mutex_t mutex;
-    uint64_t syncs_begun;
-    uint64_t syncs_ended;
+    _Atomic uint64_t syncs_ended; /* changes under the mutex */
     struct waitq sync_ended;
 };
 
@@ -24,7 +24,7 @@ void pace_small_sync_ends(struct pace *pace);
 /* Waits, though not for long, for the small fsyncs that are under way. Hold no lock. */
 void pace_give_way(struct pace *pace);
 
-/* True for a while after each small fsync, since more are likely to follow. */
+/* True during each small fsync, and for a while after, since more are likely to follow. */
 bool pace_is_gentle(const struct pace *pace);
 /* What one step of writeback may submit, and what may be in flight when the next begins. */
 uint64_t pace_step_bytes(const struct pace *pace);

@@ -36,6 +36,25 @@ static void test_fsync_with_nothing_to_do_sets_no_pace(void **state)
     assert_int_equal(mounted->fs->flusher.pace.gentle_until_ns, 0);
 }
 
+static void test_pace_stays_gentle_through_a_slow_fsync_and_after_it(void **state)
+{
+    struct mounted *mounted = *state;
+    const struct pace *pace = &mounted->fs->flusher.pace;
+    struct fs_file *file = file_with_an_append(mounted, "file");
+    struct syncer syncer;
+    mounted->drive->holds = is_write;
+    start_sync(&syncer, mounted, file);
+    fiber_sleep(50 * NS_PER_MS);
+    bool was_gentle = pace_is_gentle(pace);
+    uint64_t released_ns = monotonic_ns();
+    mounted->drive->holds = NULL;
+    assert_ok(task_join(&syncer.task));
+    assert_true(was_gentle);
+    assert_true(pace->gentle_until_ns > released_ns);
+    fiber_sleep(50 * NS_PER_MS);
+    assert_false(pace_is_gentle(pace));
+}
+
 static bool is_data_write_in_flight(const struct command *command)
 {
     return is_data_write(command) && command->done_at == NEVER;
@@ -255,6 +274,7 @@ static int run_all(void *sched UNUSED)
     const struct CMUnitTest tests[] = {
         mounted_test(test_only_a_small_fsync_sets_a_gentle_pace),
         mounted_test(test_fsync_with_nothing_to_do_sets_no_pace),
+        mounted_test(test_pace_stays_gentle_through_a_slow_fsync_and_after_it),
         mounted_test(test_backlog_goes_out_in_small_steps_beside_small_fsyncs),
         mounted_test(test_bulk_writer_sends_its_own_backlog_beside_small_fsyncs),
         mounted_test(test_bulk_writer_alone_leaves_its_backlog_to_the_flusher),
