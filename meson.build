@@ -159,6 +159,7 @@ fuse_sources = files(
   'src/fuse/ioctl_handlers.c',
   'src/fuse/main.c',
   'src/fuse/name_handlers.c',
+  'src/fuse/pipes.c',
   'src/fuse/protocol.c',
   'src/fuse/server.c',
   'src/fuse/source.c',

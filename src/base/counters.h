@@ -8,6 +8,7 @@
     X(fuse_requests)                                                                               \
     X(fuse_ring_requests)                                                                          \
     X(fuse_passed_on_writes)                                                                       \
+    X(fuse_piped_writes)                                                                           \
     X(device_reads)                                                                                \
     X(device_writes)                                                                               \
     X(device_flushes)                                                                              \

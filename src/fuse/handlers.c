@@ -66,7 +66,8 @@ void refresh_mode(fuse_req_t req, fuse_ino_t node)
 
 static void handle_init(void *context, struct fuse_conn_info *connection)
 {
-    const struct options *options = ((struct server *)context)->options;
+    struct server *server = context;
+    const struct options *options = server->options;
     unsigned wanted = FUSE_CAP_ASYNC_READ | FUSE_CAP_ASYNC_DIO | FUSE_CAP_DONT_MASK |
                       FUSE_CAP_IOCTL_DIR | FUSE_CAP_READDIRPLUS | FUSE_CAP_READDIRPLUS_AUTO |
                       FUSE_CAP_CACHE_SYMLINKS;
@@ -79,11 +80,11 @@ static void handle_init(void *context, struct fuse_conn_info *connection)
     connection->max_background = MAX_BACKGROUND_REQUESTS;
     connection->max_read = options->max_read;
     fuse_apply_conn_info_opts(options->connection, connection);
-    /* Splicing would go around our transports. An atomic O_TRUNC comes before the kernel's checks.
-     */
+    /* libfuse's splicing skips our transports. An atomic O_TRUNC precedes the kernel's checks. */
     connection->want &= ~(FUSE_CAP_ATOMIC_O_TRUNC | FUSE_CAP_SPLICE_READ | FUSE_CAP_SPLICE_WRITE |
                           FUSE_CAP_SPLICE_MOVE);
     connection->max_write = min_u64(connection->max_write, MAX_WRITE_BYTES);
+    server->max_write_bytes = connection->max_write;
 }
 
 static void handle_statfs(fuse_req_t req, fuse_ino_t node UNUSED)

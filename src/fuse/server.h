@@ -20,6 +20,7 @@ struct server {
     int fuse_fd;
     int ended_fd;         /* an eventfd, signalled when the kernel lets go of the mount */
     uint64_t added_flags; /* agreed with the kernel behind the back of libfuse */
+    size_t max_write_bytes;
     atomic_bool uses_ring;
     struct station *stations;
 };

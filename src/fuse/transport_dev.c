@@ -4,6 +4,7 @@
  */
 #include "base/counters.h"
 #include "base/log.h"
+#include "fuse/pipes.h"
 #include "fuse/server.h"
 
 #include <unistd.h>
@@ -11,6 +12,8 @@
 #define BUFFER_BYTES (MAX_WRITE_BYTES + REQUEST_HEADROOM_BYTES)
 /* Up to here a request is copied out, so that one which waits does not pin a whole buffer. */
 #define SMALL_REQUEST_BYTES (20 * KIB)
+/* How long after a write that was passed on the next is expected. */
+#define BULK_PAUSE_NS (20 * NS_PER_MS)
 
 enum {
     MAX_REQUESTS = 256,
@@ -24,6 +27,7 @@ enum {
 struct message {
     struct dev_listener *listener;
     size_t bytes;
+    struct request_pipe *pipe; /* if not NULL, it holds all after SMALL_REQUEST_BYTES */
     _Alignas(16) uint8_t data[];
 };
 
@@ -39,12 +43,25 @@ struct dev_listener {
     pid_t last_sender;
     struct message *spares[SPARE_BUFFERS];
     unsigned spare_count;
+    uint64_t expects_bulk_until_ns;
+    struct request_pipes pipes;
 };
 
 static int dispatch(void *argument)
 {
     struct message *message = argument;
+    if (message->pipe)
+        pipe_take_rest(message->pipe, message->data + SMALL_REQUEST_BYTES);
     server_dispatch(message->listener->station, message->data, message->bytes, NULL);
+    return 0;
+}
+
+/* If this CPU fell idle, the syncing program would be woken on it, and wait behind the writer. */
+static int dispatch_and_stay_awake(void *message)
+{
+    worker_stay_awake();
+    dispatch(message);
+    worker_stay_awake();
     return 0;
 }
 
@@ -67,7 +84,9 @@ static void serve(void *argument)
     if (should_pass_on(message)) {
         struct sched *sched = listener->station->server->sched;
         COUNT(fuse_passed_on_writes, 1);
-        sched_call(sched, sched_background_worker(sched)->index, dispatch, message);
+        COUNT(fuse_piped_writes, message->pipe != NULL);
+        sched_call(sched, sched_background_worker(sched)->index, dispatch_and_stay_awake, message);
+        listener->expects_bulk_until_ns = monotonic_ns() + BULK_PAUSE_NS;
     } else {
         dispatch(message);
     }
@@ -136,6 +155,23 @@ static bool gives_way_to_lanes(struct dev_listener *listener)
            lanes->is_hot(lanes);
 }
 
+/* Like read(). While writes are being passed on, it spares the listener their copying. */
+static ssize_t fetch(struct dev_listener *listener, struct message *message)
+{
+    bool expects_bulk = monotonic_ns() < listener->expects_bulk_until_ns;
+    struct request_pipe *pipe = expects_bulk ? pipes_find_empty(&listener->pipes) : NULL;
+    message->pipe = NULL;
+    if (pipe) {
+        ssize_t bytes = pipe_fetch(&listener->pipes, pipe, message->data, SMALL_REQUEST_BYTES);
+        if (bytes > (ssize_t)SMALL_REQUEST_BYTES)
+            message->pipe = pipe;
+        /* After any other error read() has the last word, since a sandbox may forbid splice(). */
+        if (bytes > 0 || errno == EAGAIN)
+            return bytes;
+    }
+    return read(listener->station->server->fuse_fd, message->data, BUFFER_BYTES);
+}
+
 static bool poll_device(struct poller *poller)
 {
     struct dev_listener *listener = CONTAINER_OF(poller, struct dev_listener, poller);
@@ -148,8 +184,7 @@ static bool poll_device(struct poller *poller)
         listener->spares[listener->spare_count++] =
             must_alloc(sizeof(struct message) + BUFFER_BYTES);
 
-    ssize_t bytes =
-        read(server->fuse_fd, listener->spares[listener->spare_count - 1]->data, BUFFER_BYTES);
+    ssize_t bytes = fetch(listener, listener->spares[listener->spare_count - 1]);
     if (bytes > 0) {
         start_request(listener, bytes);
         return true;
@@ -189,13 +224,18 @@ void dev_listener_start(struct station *station)
         .station = station,
         .is_listening = station->worker->index == 0,
         .readable.done = became_readable,
+        .pipes = {.fuse_fd = station->server->fuse_fd,
+                  .max_write_bytes = station->server->max_write_bytes},
     };
     station->worker->pollers[POLLER_FUSE] = &listener->poller;
 }
 
 void dev_listener_destroy(struct dev_listener *listener)
 {
-    for (unsigned i = 0; listener && i < listener->spare_count; i++)
+    if (!listener)
+        return;
+    for (unsigned i = 0; i < listener->spare_count; i++)
         free(listener->spares[i]);
+    pipes_close(&listener->pipes);
     free(listener);
 }

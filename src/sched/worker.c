@@ -11,6 +11,7 @@
 #define SPIN_FOR_DEVICE_NS (500 * NS_PER_US)
 #define SPIN_FOR_REQUEST_NS (50 * NS_PER_US)
 #define LINGER_NS (300 * NS_PER_US)
+#define AWAKE_NS NS_PER_MS
 
 struct errand {
     const char *name;
@@ -127,6 +128,11 @@ void worker_linger(void)
     this_worker->lingers_until_ns = monotonic_ns() + LINGER_NS;
 }
 
+void worker_stay_awake(void)
+{
+    this_worker->awake_until_ns = monotonic_ns() + AWAKE_NS;
+}
+
 static bool should_spin(struct worker *worker, uint64_t now_ns, uint64_t idle_ns)
 {
     if (worker->sched->config.poll == POLL_OFF)
@@ -136,6 +142,8 @@ static bool should_spin(struct worker *worker, uint64_t now_ns, uint64_t idle_ns
         return true;
     if (!spin_is_allowed(&worker->governor, now_ns))
         return false;
+    if (now_ns < worker->awake_until_ns)
+        return true;
     if (worker->device_requests > 0)
         return idle_ns < SPIN_FOR_DEVICE_NS;
     bool expects_request = idle_ns < SPIN_FOR_REQUEST_NS || now_ns < worker->lingers_until_ns;

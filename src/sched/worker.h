@@ -58,6 +58,7 @@ struct worker {
     unsigned yield_state;
     struct spin_governor governor;
     uint64_t lingers_until_ns;
+    uint64_t awake_until_ns;
     struct fiber_queue ready;
     struct fiber_queue timers;
     SLIST_HEAD(, fiber) idle_fibers;
@@ -98,6 +99,8 @@ struct worker *sched_background_worker(struct sched *sched);
 struct worker *worker_self(void);
 /* Lets this worker spin for longer than usual, since its next request is likely to be near. */
 void worker_linger(void);
+/* Has this worker spin for a millisecond even if it has nothing to poll. */
+void worker_stay_awake(void);
 void worker_enqueue(struct worker *worker, struct fiber *fiber);
 /* From another thread: has the worker spawn a fiber. */
 void worker_post_errand(struct worker *worker, const char *name, fiber_fn *run, void *argument);

@@ -17,7 +17,8 @@ THREADS = 8
 @pytest.fixture
 def mount(lab, transport):
     image = lab.image(128 * MIB, block=1024, mke2fs=["-J", "size=2"], garbage=True)
-    return lab.mount(image, f"transport={transport},workers=4,cache_size=8M")
+    # With this max_write, pipes need no privilege.
+    return lab.mount(image, f"transport={transport},workers=4,cache_size=8M,max_write={512 * KIB}")
 
 
 def in_threads(job):
@@ -65,7 +66,8 @@ def test_bulk_writers_stream_beside_small_fsyncs(lab, mount, transport):
             return record * records
 
     written = in_threads(stream_or_sync)
-    assert (mount.counters()["fuse_passed_on_writes"] > 0) == (transport == "dev")
+    for counter in ("fuse_passed_on_writes", "fuse_piped_writes"):
+        assert (mount.counters()[counter] > 0) == (transport == "dev")
     mount.remount()
     for thread, expected in enumerate(written):
         assert_holds(mount.root / str(thread), expected)

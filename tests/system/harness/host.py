@@ -17,6 +17,7 @@ PROGRAMS = BUILD / "tests/system/programs"
 OUTSIDE_PROGRAMS = PROJECT / "build/suites/bin"
 FSX = OUTSIDE_PROGRAMS / "fsx"
 WITHOUT_IO_URING = PROGRAMS / "without_io_uring"
+WITHOUT_SPLICE = PROGRAMS / "without_splice"
 IN_CI = os.environ.get("CI") == "true"
 URING_SWITCH = Path("/sys/module/fuse/parameters/enable_uring")
 NOBODY = 65534
