@@ -1,5 +1,6 @@
 #include "alloc/bitmaps.h"
 
+#include "alloc/space.h"
 #include "base/bitmap.h"
 
 /* What a descriptor says of a bitmap cannot change while that bitmap is being loaded. */
@@ -59,6 +60,16 @@ static const char *verify(const void *context, uint64_t pblk UNUSED, uint8_t *bi
     return NULL;
 }
 
+void group_bitmap_give_up(struct volume *volume, uint32_t number, enum bitmap_kind kind)
+{
+    struct group *group = &volume->groups[number];
+    struct group_record record = group_snapshot(volume, number);
+    if (kind == BITMAP_OF_BLOCKS && !atomic_exchange(&group->has_lost_blocks, true))
+        space_write_off(volume, record.free_blocks);
+    if (kind == BITMAP_OF_INODES && !atomic_exchange(&group->has_lost_inodes, true))
+        volume->free_inodes -= record.free_inodes;
+}
+
 int group_bitmap_get(struct volume *volume, uint32_t number, enum bitmap_kind kind,
                      struct page **bitmap)
 {
@@ -70,8 +81,11 @@ int group_bitmap_get(struct volume *volume, uint32_t number, enum bitmap_kind ki
         .synthesise = synthesise,
         .context = &(struct expectation){volume, number, kind},
     };
-    return volume_read(volume, of_blocks ? record->block_bitmap : record->inode_bitmap, &type,
-                       bitmap);
+    int err =
+        volume_read(volume, of_blocks ? record->block_bitmap : record->inode_bitmap, &type, bitmap);
+    if (err == -EUCLEAN || err == -EBADMSG)
+        group_bitmap_give_up(volume, number, kind);
+    return err;
 }
 
 void group_bitmap_end_change(struct handle *handle, struct volume *volume, uint32_t number,

@@ -75,7 +75,7 @@ static void try_group(struct search *search, uint32_t number, uint32_t needed)
     struct group *group = &volume->groups[number];
     uint64_t base = group_first_block(&volume->geometry, number);
     uint32_t end = group_block_count(&volume->geometry, number);
-    if (group->longest_free < max_u64(needed, 1) ||
+    if (group->has_lost_blocks || group->longest_free < max_u64(needed, 1) ||
         (search->request->needs_32_bits && (base + end - 1) >> 32))
         return;
     struct page *bitmap;
@@ -105,9 +105,11 @@ static void try_group(struct search *search, uint32_t number, uint32_t needed)
         pthread_mutex_unlock(&group->mutex);
     }
     page_put(volume->cache, bitmap);
-    if (!is_sound)
+    if (!is_sound) {
         search->error = volume_damaged(volume, "it shows the filesystem's own blocks as free",
                                        "the block bitmap of group %" PRIu32, number);
+        group_bitmap_give_up(volume, number, BITMAP_OF_BLOCKS);
+    }
 }
 
 static void try_every_group(struct search *search, uint32_t first, uint32_t needed)
@@ -183,6 +185,8 @@ int blocks_free(struct handle *handle, struct volume *volume, uint64_t pblk, uin
         group->record.free_blocks += count;
         group_bitmap_end_change(handle, volume, number, BITMAP_OF_BLOCKS, bitmap);
         hold_until_commit(&volume->space, (struct held_range){handle->tid, pblk, count});
+        if (group->has_lost_blocks)
+            space_write_off(volume, count);
     }
     page_put(volume->cache, bitmap);
     return err;

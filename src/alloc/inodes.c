@@ -42,7 +42,7 @@ static int try_group(struct handle *handle, struct volume *volume, uint32_t numb
 {
     const struct geometry *geometry = &volume->geometry;
     struct group_record seen = group_snapshot(volume, number);
-    if (seen.free_inodes == 0)
+    if (seen.free_inodes == 0 || volume->groups[number].has_lost_inodes)
         return -ENOSPC;
     struct page *bitmap;
     int err = group_bitmap_get(volume, number, BITMAP_OF_INODES, &bitmap);
@@ -78,10 +78,15 @@ int inode_number_allocate(struct handle *handle, struct volume *volume, uint32_t
 {
     uint32_t groups = volume->geometry.group_count;
     uint32_t first = preferred_group(volume, parent_ino, is_directory);
-    int err = -ENOSPC;
-    for (uint64_t i = 0; i < groups && err == -ENOSPC && volume->free_inodes > 0; i++)
-        err = try_group(handle, volume, (first + i) % groups, is_directory, grant);
-    return err;
+    int failure = -ENOSPC;
+    for (uint64_t i = 0; i < groups && volume->free_inodes > 0; i++) {
+        int err = try_group(handle, volume, (first + i) % groups, is_directory, grant);
+        if (!err)
+            return 0;
+        if (err != -ENOSPC)
+            failure = err;
+    }
+    return failure;
 }
 
 int inode_number_free(struct handle *handle, struct volume *volume, uint32_t ino, bool is_directory)

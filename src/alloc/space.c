@@ -8,7 +8,7 @@ static uint64_t minus(uint64_t value, uint64_t amount)
 static uint64_t available_locked(const struct volume *volume, enum space_class reach)
 {
     const struct space *space = &volume->space;
-    uint64_t kept = 0;
+    uint64_t kept = space->lost_blocks;
     if (reach < SPACE_PROMISED)
         kept += space->reserved.data_blocks + space->reserved.tree_blocks;
     /* A quarter of the pool is for writeback alone: a split can need more than was reserved. */
@@ -50,8 +50,8 @@ struct space_report space_report(struct volume *volume)
 {
     struct space *space = &volume->space;
     pthread_mutex_lock(&space->mutex);
-    uint64_t free_blocks =
-        minus(space->free_blocks + space->held_blocks, space->reserved.data_blocks);
+    uint64_t free_blocks = minus(space->free_blocks + space->held_blocks,
+                                 space->reserved.data_blocks + space->lost_blocks);
     struct space_report report = {
         .free_blocks = free_blocks,
         .user_blocks = minus(free_blocks, space->pool_blocks + volume->geometry.root_only_blocks),
@@ -76,5 +76,12 @@ void space_give_back(struct volume *volume, uint32_t count)
         return;
     pthread_mutex_lock(&volume->space.mutex);
     volume->space.free_blocks += count;
+    pthread_mutex_unlock(&volume->space.mutex);
+}
+
+void space_write_off(struct volume *volume, uint32_t count)
+{
+    pthread_mutex_lock(&volume->space.mutex);
+    volume->space.lost_blocks += count;
     pthread_mutex_unlock(&volume->space.mutex);
 }

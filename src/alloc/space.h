@@ -25,3 +25,5 @@ struct space_report space_report(struct volume *volume);
 /* For the allocator: takes up to `wanted` blocks off the count, and returns how many. */
 uint32_t space_take(struct volume *volume, uint32_t wanted, enum space_class reach);
 void space_give_back(struct volume *volume, uint32_t count);
+/* For free blocks that can no longer be allocated: they are promised to nobody from here on. */
+void space_write_off(struct volume *volume, uint32_t count);

@@ -44,12 +44,16 @@ struct group {
     struct block_range freed;      /* spans what was freed since the last discard; may be empty */
     struct block_range discarding; /* whoever allocates from it waits for `discard_ended` */
     struct waitq discard_ended;
+    /* Its bitmap of that kind is damaged, so nothing more is allocated from it. */
+    atomic_bool has_lost_blocks;
+    atomic_bool has_lost_inodes;
 };
 
 struct space {
     pthread_mutex_t mutex;
     uint64_t free_blocks; /* ready for use, so without the held ones */
     uint64_t held_blocks;
+    uint64_t lost_blocks; /* of those two, the ones under a damaged bitmap */
     uint64_t pool_blocks; /* kept back, so that extent trees can split on a full disk */
     struct reservation reserved;
     struct held_range *held;

@@ -18,18 +18,6 @@ from harness.calls import (
 from harness.host import KIB, MIB, NOBODY, wait_until
 
 
-def fill(path, piece=100_000):
-    """Write until write itself reports ENOSPC, and return every byte that it accepted."""
-    accepted = bytearray()
-    with opened(path) as fd:
-        with fails_with(errno.ENOSPC):
-            for number in range(100 * MIB // piece):
-                data = noise(piece, number)
-                accepted += data[: os.write(fd, data)]
-        os.fsync(fd)
-    return accepted
-
-
 def free_bytes(root):
     status = os.statvfs(root)
     return status.f_bfree * status.f_frsize
@@ -63,7 +51,7 @@ def test_delayed_data_is_accounted_for_at_once(root):
 
 def test_enospc_reaches_the_writer_and_nothing_accepted_is_lost(volume, root):
     room = free_bytes(root)
-    accepted = fill(root / "file")
+    accepted = samples.fill(root / "file")
     assert len(accepted) > 0.9 * room
     volume.remount()
     assert_holds(root / "file", accepted)
@@ -85,10 +73,10 @@ def test_enospc_counts_the_tree_blocks_of_scattered_writes(lab):
 
 
 def test_freed_space_can_be_used_again_at_once(root):
-    first = len(fill(root / "file"))
+    first = len(samples.fill(root / "file"))
     for _ in range(2):
         os.truncate(root / "file", 0)
-        assert len(fill(root / "file")) > first - 256 * KIB
+        assert len(samples.fill(root / "file")) > first - 256 * KIB
 
 
 def test_a_full_volume_still_overwrites_converts_and_punches(volume, root):
@@ -96,8 +84,8 @@ def test_a_full_volume_still_overwrites_converts_and_punches(volume, root):
     with opened(root / "reserved") as fd:
         fallocate(fd, 0, 0, MIB)
         (root / "plain").write_bytes(bytes(MIB))
-        fill(root / "filler")
-        fill(root / "crumbs", 512)
+        samples.fill(root / "filler")
+        samples.fill(root / "crumbs", 512)
         for offset in range(0, MIB, 64 * KIB):
             expected[offset : offset + 4096] = noise(4096, offset)
             os.pwrite(fd, expected[offset : offset + 4096], offset)
@@ -113,7 +101,7 @@ def test_a_full_volume_still_overwrites_converts_and_punches(volume, root):
 
 def test_operations_that_fail_on_a_full_volume_leave_nothing_behind(root):
     (root / "folder").mkdir()
-    fill(root / "filler")
+    samples.fill(root / "filler")
     makers = {
         "d": os.mkdir,
         "s": lambda path: os.symlink("t" * 200, path),
@@ -132,8 +120,8 @@ def test_the_reserved_blocks_are_for_root(lab):
     mount = lab.mount(lab.image(32 * MIB, mke2fs=["-m", 25]), "kernel")
     mount.root.chmod(0o777)
     with as_user(NOBODY):
-        fill(mount.root / "user")
-    assert len(fill(mount.root / "root")) > 7 * MIB
+        samples.fill(mount.root / "user")
+    assert len(samples.fill(mount.root / "root")) > 7 * MIB
     lab.verify(mount)
 
 

@@ -5,7 +5,7 @@ import os
 import stat
 from contextlib import contextmanager
 
-from harness.calls import KEEP_SIZE, fallocate, noise, opened
+from harness.calls import KEEP_SIZE, fails_with, fallocate, noise, opened
 from harness.host import GIB, KIB, MIB, run
 
 
@@ -72,3 +72,15 @@ def populate(root, *, plain=False):
     os.setxattr(root / "size-1", "trusted.in-block", noise(600))
     run("setfacl", "-m", "u:1234:rx,d:g:5678:rwx", root / "a")
     (root / "a/inherits").touch()
+
+
+def fill(path, piece=100_000):
+    """Write until write itself reports ENOSPC, and return every byte that it accepted."""
+    accepted = bytearray()
+    with opened(path) as fd:
+        with fails_with(errno.ENOSPC):
+            for number in range(100 * MIB // piece):
+                data = noise(piece, number)
+                accepted += data[: os.write(fd, data)]
+        os.fsync(fd)
+    return accepted
