@@ -262,10 +262,25 @@ static int finish_removal(struct actor *actor, struct slot *slot, uint64_t began
     return err;
 }
 
+/* With `value` NULL, removes it. It needs a block of its own. */
+static int set_big_xattr(struct actor *actor, struct slot *slot, const void *value)
+{
+    int err = fs_setxattr(actor->workload->fs, &ROOT, slot->inode, "user.big", value, 600, 0);
+    return err == -ENODATA ? 0 : err;
+}
+
+/* e2fsck 1.47.0 leaks the xattr block of an inline orphan, be it ours or the kernel's. */
+static int prepare_removal(struct actor *actor, struct slot *slot)
+{
+    return inode_is_inline(slot->inode) ? set_big_xattr(actor, slot, NULL) : 0;
+}
+
 static int remove_file(struct actor *actor, struct slot *slot)
 {
+    int err = prepare_removal(actor, slot);
     uint64_t began_at = now(actor);
-    int err = fs_unlink(actor->workload->fs, directory_of(actor, slot), slot->name);
+    if (!err)
+        err = fs_unlink(actor->workload->fs, directory_of(actor, slot), slot->name);
     return err ? err : finish_removal(actor, slot, began_at);
 }
 
@@ -276,10 +291,12 @@ static int rename_file(struct actor *actor, struct slot *slot)
     struct slot place = *victim;
     if (!replaces)
         choose_name(actor, &place);
+    int err = replaces ? prepare_removal(actor, victim) : 0;
     struct event event = {.kind = EVENT_NAMED, .began_at = now(actor)};
     struct rename rename = {directory_of(actor, slot), slot->name, directory_of(actor, &place),
                             place.name, 0};
-    int err = fs_rename(actor->workload->fs, &ROOT, &rename);
+    if (!err)
+        err = fs_rename(actor->workload->fs, &ROOT, &rename);
     if (err)
         return err;
     slot->directory = place.directory;
@@ -290,9 +307,7 @@ static int rename_file(struct actor *actor, struct slot *slot)
 
 static int toggle_xattr(struct actor *actor, struct slot *slot)
 {
-    int err = fs_setxattr(actor->workload->fs, &ROOT, slot->inode, "user.big",
-                          below(actor, 2) ? noise : NULL, 600, 0);
-    return err == -ENODATA ? 0 : err;
+    return set_big_xattr(actor, slot, below(actor, 2) ? noise : NULL);
 }
 
 /* Directory and symlink blocks that are logged, then freed: what revoke records are for. */

@@ -6,7 +6,16 @@ import os
 import pytest
 
 from harness import tree
-from harness.calls import EXCHANGE, PUNCH_HOLE, fails_with, fallocate, noise, opened, rename
+from harness.calls import (
+    EXCHANGE,
+    PUNCH_HOLE,
+    fails_with,
+    fallocate,
+    noise,
+    opened,
+    opened_across_crash,
+    rename,
+)
 from harness.host import KIB, MIB, run
 
 INLINE_FLAG = 0x10000000
@@ -110,3 +119,22 @@ def test_giving_space_back_takes_none(lab, image, change):
     lab.verify(mount)
     for name in ("wide", "file120"):
         assert int(image.inode_field(name, "Flags"), 16) & INLINE_FLAG
+
+
+@pytest.mark.parametrize("cleaner", ["aiosfs", "kernel"])
+def test_an_orphan_gives_back_its_xattr_block(lab, image, cleaner):
+    """The power-cut rig avoids this state, since e2fsck 1.47.0 leaks the block."""
+    mount = lab.mount(image)
+    with opened_across_crash(mount.root / "file60") as fd:
+        os.setxattr(fd, "user.big", noise(600))
+        (mount.root / "file60").unlink()
+        os.fsync(fd)
+        mount.crash()
+    if cleaner == "kernel":
+        with lab.kernel(image):
+            pass
+    else:
+        mount = lab.mount(image)
+        assert mount.counters()["orphans_cleaned"] == 1
+        mount.unmount()
+    image.assert_clean()
