@@ -1,7 +1,7 @@
 /*
- * Fetches requests from /dev/fuse through a pipe. The kernel hands over a write's pages by
- * reference, so the listener can leave the copying of a large one to another worker. A small
- * request costs a system call more than by read().
+ * Fetches requests from /dev/fuse through a pipe. Unless a write is O_DIRECT, the kernel hands over
+ * its pages by reference, so the listener can leave the copying of a large one to another worker. A
+ * small request costs a system call more than by read().
  */
 #pragma once
 
