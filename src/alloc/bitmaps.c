@@ -63,11 +63,22 @@ static const char *verify(const void *context, uint64_t pblk UNUSED, uint8_t *bi
 void group_bitmap_give_up(struct volume *volume, uint32_t number, enum bitmap_kind kind)
 {
     struct group *group = &volume->groups[number];
-    struct group_record record = group_snapshot(volume, number);
-    if (kind == BITMAP_OF_BLOCKS && !atomic_exchange(&group->has_lost_blocks, true))
-        space_write_off(volume, record.free_blocks);
-    if (kind == BITMAP_OF_INODES && !atomic_exchange(&group->has_lost_inodes, true))
-        volume->free_inodes -= record.free_inodes;
+    if (kind == BITMAP_OF_BLOCKS) {
+        space_write_off(volume, group);
+        return;
+    }
+    pthread_mutex_lock(&group->mutex);
+    if (!atomic_exchange(&group->has_lost_inodes, true))
+        volume->lost_inodes += group->record.free_inodes;
+    pthread_mutex_unlock(&group->mutex);
+}
+
+int group_bitmap_damaged(struct volume *volume, uint32_t number, enum bitmap_kind kind,
+                         const char *problem)
+{
+    group_bitmap_give_up(volume, number, kind);
+    return volume_damaged(volume, problem, "the %s bitmap of group %" PRIu32,
+                          kind == BITMAP_OF_BLOCKS ? "block" : "inode", number);
 }
 
 int group_bitmap_get(struct volume *volume, uint32_t number, enum bitmap_kind kind,

@@ -11,8 +11,11 @@ enum bitmap_kind {
 /* If the bitmap turns out to be damaged, this also gives it up. */
 int group_bitmap_get(struct volume *volume, uint32_t number, enum bitmap_kind kind,
                      struct page **bitmap);
-/* Takes what it shows as free off the volume's counts. Hold no mutex. */
+/* Nothing more is allocated from it, or counted as usable. Hold no mutex. */
 void group_bitmap_give_up(struct volume *volume, uint32_t number, enum bitmap_kind kind);
+/* volume_damaged(), for a bitmap that loaded and then proved wrong. Also gives it up. */
+int group_bitmap_damaged(struct volume *volume, uint32_t number, enum bitmap_kind kind,
+                         const char *problem);
 /*
  * Ends a change made under the group's mutex: updates checksums and flags, unlocks, and adds the
  * bitmap and the descriptor to the transaction.

@@ -88,7 +88,9 @@ static void try_group(struct search *search, uint32_t number, uint32_t needed)
     pthread_mutex_lock(&group->mutex);
     uint32_t start =
         needed ? choose_start(group, bitmap->data, end, needed) : search->request->goal - base;
-    uint32_t limit = min_u64(end, (uint64_t)start + search->wanted);
+    /* Another may have given the group up while its bitmap was loading. */
+    uint32_t limit =
+        group->has_lost_blocks ? start : min_u64(end, (uint64_t)start + search->wanted);
     uint32_t count = bitmap_find(bitmap->data, group->held, start, limit, true) - start;
     bool is_sound = count == 0 || blocks_are_ordinary(volume, base + start, count);
     if (count > 0 && is_sound) {
@@ -105,11 +107,9 @@ static void try_group(struct search *search, uint32_t number, uint32_t needed)
         pthread_mutex_unlock(&group->mutex);
     }
     page_put(volume->cache, bitmap);
-    if (!is_sound) {
-        search->error = volume_damaged(volume, "it shows the filesystem's own blocks as free",
-                                       "the block bitmap of group %" PRIu32, number);
-        group_bitmap_give_up(volume, number, BITMAP_OF_BLOCKS);
-    }
+    if (!is_sound)
+        search->error = group_bitmap_damaged(volume, number, BITMAP_OF_BLOCKS,
+                                             "it shows the filesystem's own blocks as free");
 }
 
 static void try_every_group(struct search *search, uint32_t first, uint32_t needed)
@@ -174,8 +174,8 @@ int blocks_free(struct handle *handle, struct volume *volume, uint64_t pblk, uin
     pthread_mutex_lock(&group->mutex);
     if (bitmap_find(bitmap->data, NULL, start, start + count, false) < start + count) {
         pthread_mutex_unlock(&group->mutex);
-        err = volume_damaged(volume, "it shows blocks in use as free",
-                             "the block bitmap of group %" PRIu32, number);
+        err = group_bitmap_damaged(volume, number, BITMAP_OF_BLOCKS,
+                                   "it shows blocks in use as free");
     } else {
         if (!group->held)
             group->held = must_zalloc(geometry->block_bytes);
@@ -185,13 +185,12 @@ int blocks_free(struct handle *handle, struct volume *volume, uint64_t pblk, uin
         group->record.free_blocks += count;
         group_bitmap_end_change(handle, volume, number, BITMAP_OF_BLOCKS, bitmap);
         hold_until_commit(&volume->space, (struct held_range){handle->tid, pblk, count});
-        if (group->has_lost_blocks)
-            space_write_off(volume, count);
     }
     page_put(volume->cache, bitmap);
     return err;
 }
 
+/* With the space's mutex held. */
 static void release_range(struct volume *volume, const struct held_range *range)
 {
     uint32_t number = group_of_block(&volume->geometry, range->pblk);
@@ -204,6 +203,8 @@ static void release_range(struct volume *volume, const struct held_range *range)
         free(group->held);
         group->held = NULL;
     }
+    if (group->has_lost_blocks)
+        volume->space.lost_blocks += range->count;
     group->longest_free = group->record.free_blocks;
     group->freed = (struct block_range){
         group->freed.end ? min_u64(group->freed.first, range->pblk) : range->pblk,

@@ -17,8 +17,8 @@ static struct block_range first_free_run(struct volume *volume, uint32_t number,
 static int discard_run(struct volume *volume, uint32_t number, struct block_range run)
 {
     if (!blocks_are_ordinary(volume, run.first, run.end - run.first))
-        return volume_damaged(volume, "it shows the filesystem's own blocks as free",
-                              "the block bitmap of group %" PRIu32, number);
+        return group_bitmap_damaged(volume, number, BITMAP_OF_BLOCKS,
+                                    "it shows the filesystem's own blocks as free");
     uint32_t shift = volume->geometry.block_shift;
     return device_discard(volume->device, run.first << shift, (run.end - run.first) << shift);
 }

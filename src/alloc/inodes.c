@@ -17,6 +17,8 @@ static int initialise_block_bitmap(struct handle *handle, struct volume *volume,
 {
     struct page *bitmap;
     int err = group_bitmap_get(volume, number, BITMAP_OF_BLOCKS, &bitmap);
+    if (err && volume->groups[number].has_lost_blocks)
+        group_bitmap_give_up(volume, number, BITMAP_OF_INODES);
     if (err)
         return err;
     pthread_mutex_lock(&volume->groups[number].mutex);
@@ -41,8 +43,9 @@ static int try_group(struct handle *handle, struct volume *volume, uint32_t numb
                      bool is_directory, struct inode_grant *grant)
 {
     const struct geometry *geometry = &volume->geometry;
+    struct group *group = &volume->groups[number];
     struct group_record seen = group_snapshot(volume, number);
-    if (seen.free_inodes == 0 || volume->groups[number].has_lost_inodes)
+    if (seen.free_inodes == 0 || group->has_lost_inodes)
         return -ENOSPC;
     struct page *bitmap;
     int err = group_bitmap_get(volume, number, BITMAP_OF_INODES, &bitmap);
@@ -53,12 +56,11 @@ static int try_group(struct handle *handle, struct volume *volume, uint32_t numb
         return err;
     }
 
-    struct group *group = &volume->groups[number];
     uint32_t first_ino = number * geometry->inodes_per_group + 1;
     uint32_t from = geometry->first_user_ino - min_u64(geometry->first_user_ino, first_ino);
     pthread_mutex_lock(&group->mutex);
     uint32_t slot = bitmap_find(bitmap->data, NULL, from, geometry->inodes_per_group, false);
-    if (slot == geometry->inodes_per_group) {
+    if (slot == geometry->inodes_per_group || group->has_lost_inodes) {
         pthread_mutex_unlock(&group->mutex);
         err = -ENOSPC;
     } else {
@@ -73,18 +75,27 @@ static int try_group(struct handle *handle, struct volume *volume, uint32_t numb
     return err;
 }
 
+uint32_t inode_numbers_usable(const struct volume *volume)
+{
+    uint32_t lost = volume->lost_inodes;
+    return max_u64(volume->free_inodes, lost) - lost;
+}
+
 int inode_number_allocate(struct handle *handle, struct volume *volume, uint32_t parent_ino,
                           bool is_directory, struct inode_grant *grant)
 {
     uint32_t groups = volume->geometry.group_count;
     uint32_t first = preferred_group(volume, parent_ino, is_directory);
     int failure = -ENOSPC;
-    for (uint64_t i = 0; i < groups && volume->free_inodes > 0; i++) {
-        int err = try_group(handle, volume, (first + i) % groups, is_directory, grant);
-        if (!err)
-            return 0;
-        if (err != -ENOSPC)
-            failure = err;
+    for (uint64_t i = 0; i < groups && inode_numbers_usable(volume) > 0; i++) {
+        uint32_t number = (first + i) % groups;
+        int err = try_group(handle, volume, number, is_directory, grant);
+        if (err == -ENOSPC)
+            continue;
+        /* A failed read ends the search: one more, after a change, would abort the journal. */
+        if (!err || !volume->groups[number].has_lost_inodes)
+            return err;
+        failure = err;
     }
     return failure;
 }
@@ -105,11 +116,12 @@ int inode_number_free(struct handle *handle, struct volume *volume, uint32_t ino
         group->record.free_inodes++;
         group->record.directories -= is_directory && group->record.directories > 0;
         volume->free_inodes++;
+        volume->lost_inodes += group->has_lost_inodes;
         group_bitmap_end_change(handle, volume, number, BITMAP_OF_INODES, bitmap);
     } else {
         pthread_mutex_unlock(&group->mutex);
-        err = volume_damaged(volume, "it shows an inode in use as free",
-                             "the inode bitmap of group %" PRIu32, number);
+        err = group_bitmap_damaged(volume, number, BITMAP_OF_INODES,
+                                   "it shows an inode in use as free");
     }
     page_put(volume->cache, bitmap);
     return err;

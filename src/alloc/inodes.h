@@ -11,6 +11,8 @@ struct inode_grant {
     bool is_block_unused; /* its block of the inode table has never held an inode */
 };
 
+/* The free ones, without those under a damaged bitmap. */
+uint32_t inode_numbers_usable(const struct volume *volume);
 int inode_number_allocate(struct handle *handle, struct volume *volume, uint32_t parent_ino,
                           bool is_directory, struct inode_grant *grant);
 int inode_number_free(struct handle *handle, struct volume *volume, uint32_t ino,

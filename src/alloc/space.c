@@ -50,11 +50,13 @@ struct space_report space_report(struct volume *volume)
 {
     struct space *space = &volume->space;
     pthread_mutex_lock(&space->mutex);
-    uint64_t free_blocks = minus(space->free_blocks + space->held_blocks,
-                                 space->reserved.data_blocks + space->lost_blocks);
+    uint64_t free_blocks =
+        minus(space->free_blocks + space->held_blocks, space->reserved.data_blocks);
+    uint64_t usable_blocks = minus(free_blocks, space->lost_blocks);
     struct space_report report = {
         .free_blocks = free_blocks,
-        .user_blocks = minus(free_blocks, space->pool_blocks + volume->geometry.root_only_blocks),
+        .usable_blocks = usable_blocks,
+        .user_blocks = minus(usable_blocks, space->pool_blocks + volume->geometry.root_only_blocks),
         .can_reclaim = space->held_blocks + space->reserved.tree_blocks > 0,
     };
     pthread_mutex_unlock(&space->mutex);
@@ -79,9 +81,13 @@ void space_give_back(struct volume *volume, uint32_t count)
     pthread_mutex_unlock(&volume->space.mutex);
 }
 
-void space_write_off(struct volume *volume, uint32_t count)
+void space_write_off(struct volume *volume, struct group *group)
 {
     pthread_mutex_lock(&volume->space.mutex);
-    volume->space.lost_blocks += count;
+    pthread_mutex_lock(&group->mutex);
+    /* The held ones follow when they are released. */
+    if (!atomic_exchange(&group->has_lost_blocks, true))
+        volume->space.lost_blocks += group->record.free_blocks - group->held_count;
+    pthread_mutex_unlock(&group->mutex);
     pthread_mutex_unlock(&volume->space.mutex);
 }

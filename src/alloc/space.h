@@ -13,6 +13,7 @@ enum space_class {
 
 struct space_report {
     uint64_t free_blocks;
+    uint64_t usable_blocks; /* without those under a damaged bitmap */
     uint64_t user_blocks;
     /* True if writeback and a commit would make more blocks usable. */
     bool can_reclaim;
@@ -25,5 +26,5 @@ struct space_report space_report(struct volume *volume);
 /* For the allocator: takes up to `wanted` blocks off the count, and returns how many. */
 uint32_t space_take(struct volume *volume, uint32_t wanted, enum space_class reach);
 void space_give_back(struct volume *volume, uint32_t count);
-/* For free blocks that can no longer be allocated: they are promised to nobody from here on. */
-void space_write_off(struct volume *volume, uint32_t count);
+/* From here on, the group's free blocks are neither allocated nor promised. */
+void space_write_off(struct volume *volume, struct group *group);

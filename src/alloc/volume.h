@@ -44,7 +44,7 @@ struct group {
     struct block_range freed;      /* spans what was freed since the last discard; may be empty */
     struct block_range discarding; /* whoever allocates from it waits for `discard_ended` */
     struct waitq discard_ended;
-    /* Its bitmap of that kind is damaged, so nothing more is allocated from it. */
+    /* Set for good, under the mutex: a damaged bitmap, from which nothing more is allocated. */
     atomic_bool has_lost_blocks;
     atomic_bool has_lost_inodes;
 };
@@ -53,7 +53,7 @@ struct space {
     pthread_mutex_t mutex;
     uint64_t free_blocks; /* ready for use, so without the held ones */
     uint64_t held_blocks;
-    uint64_t lost_blocks; /* of those two, the ones under a damaged bitmap */
+    uint64_t lost_blocks; /* of `free_blocks`, the ones under a damaged bitmap */
     uint64_t pool_blocks; /* kept back, so that extent trees can split on a full disk */
     struct reservation reserved;
     struct held_range *held;
@@ -74,6 +74,7 @@ struct volume {
     struct group *groups;
     struct space space;
     _Atomic uint32_t free_inodes;
+    _Atomic uint32_t lost_inodes; /* of those, the ones under a damaged bitmap */
     _Atomic uint32_t top_directory_turn;
 
     struct block_range *zones; /* the filesystem's own blocks, sorted */

@@ -362,16 +362,17 @@ void fs_statfs(struct fs *fs, struct statvfs *report)
 {
     struct volume *volume = &fs->volume;
     struct space_report space = space_report(volume);
+    uint32_t usable_inodes = inode_numbers_usable(volume);
     *report = (struct statvfs){
         .f_bsize = volume->geometry.block_bytes,
         .f_frsize = volume->geometry.block_bytes,
         .f_blocks = volume->geometry.block_count -
                     (fs->config.counts_overhead ? 0 : zones_total_blocks(volume)),
-        .f_bfree = space.free_blocks,
+        .f_bfree = space.usable_blocks,
         .f_bavail = space.user_blocks,
         .f_files = volume->geometry.inode_count,
-        .f_ffree = volume->free_inodes,
-        .f_favail = volume->free_inodes,
+        .f_ffree = usable_inodes,
+        .f_favail = usable_inodes,
         .f_namemax = EXT2_NAME_LEN,
     };
 }

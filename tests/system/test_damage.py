@@ -11,7 +11,7 @@ import pytest
 
 from harness import samples, tree
 from harness.calls import CUT_SHORT, assert_holds, fails_with, fsync_path, opened_across_crash
-from harness.host import MIB, run, wait_until
+from harness.host import run, wait_until
 
 BLOCK = 4096
 DAMAGE = (errno.EUCLEAN, errno.EBADMSG, errno.EIO)
@@ -50,10 +50,6 @@ def xattr_offset(image):
     return int(image.inode_field("labelled", "File ACL")) * BLOCK
 
 
-def bitmap_offset(image, kind):
-    return int(re.search(rf"{kind} bitmap at (\d+)", image.groups()[0])[1]) * BLOCK
-
-
 def write_a_file(root):
     (root / "new").write_bytes(bytes(100_000))
     fsync_path(root / "new")
@@ -81,8 +77,8 @@ CHECKSUMMED = {
         lambda image: xattr_offset(image) + 2000,
         lambda root: os.getxattr(root / "labelled", "user.big"),
     ),
-    "block bitmap": (lambda image: bitmap_offset(image, "Block") + 2000, write_a_file),
-    "inode bitmap": (lambda image: bitmap_offset(image, "Inode") + 1000, write_a_file),
+    "block bitmap": (lambda image: image.bitmap_block("Block") * BLOCK + 2000, write_a_file),
+    "inode bitmap": (lambda image: image.bitmap_block("Inode") * BLOCK + 1000, write_a_file),
 }
 
 # debugfs keeps the checksum right. Words 0 and 1 of i_block are the extent header, 4 and 5 the
@@ -150,39 +146,6 @@ def test_errors_continue_goes_on_writing(lab, image):
     assert "error" in image.header()["Filesystem state"]
     with lab.kernel(image, "ro") as root:
         assert_holds(root / "after", b"after")
-
-
-def mount_with_one_bad_bitmap_of_four(lab, kind):
-    image = lab.image(block=BLOCK, mke2fs=["-g", "4096", "-N", "256"])
-    image.flip(bitmap_offset(image, kind) + 4)
-    return image, lab.mount(image, "errors=continue")
-
-
-def test_the_blocks_of_a_bad_bitmap_are_promised_to_no_write(lab):
-    image, mount = mount_with_one_bad_bitmap_of_four(lab, "Block")
-    write_a_file(mount.root)
-    accepted = samples.fill(mount.root / "filler")
-    assert len(accepted) > 32 * MIB
-    assert os.statvfs(mount.root).f_bavail * BLOCK < MIB
-    assert mount.log().count("damaged") == 1
-    stop(mount)
-    with lab.kernel(image, "ro") as root:
-        assert_holds(root / "filler", accepted)
-
-
-def test_inodes_come_from_the_groups_beside_a_bad_bitmap(lab):
-    image, mount = mount_with_one_bad_bitmap_of_four(lab, "Inode")
-    names = [str(number) for number in range(3 * 64)]
-    for name in names:
-        (mount.root / name).touch()
-    with fails_with(errno.ENOSPC):
-        (mount.root / "one more").touch()
-    assert os.statvfs(mount.root).f_ffree == 0
-    assert mount.log().count("damaged") == 1
-    stop(mount)
-    assert run("e2fsck", "-fy", image, check=False).returncode in (0, 1)
-    with lab.kernel(image, "ro") as root:
-        assert {path.name for path in root.iterdir()} == {*names, "lost+found"}
 
 
 @pytest.mark.parametrize("policy", ["remount-ro", "panic"])

@@ -62,9 +62,14 @@ class Image:
         lines = run("dumpe2fs", "-h", self).stdout.splitlines()
         return {key: value.strip() for key, _, value in (line.partition(":") for line in lines)}
 
-    def groups(self):
+    def groups(self, damaged=False):
         """Return dumpe2fs's paragraph about each block group."""
-        return re.split(r"^(?=Group \d+:)", run("dumpe2fs", self).stdout, flags=re.M)[1:]
+        listing = run("dumpe2fs", self, check=not damaged).stdout
+        return re.split(r"^(?=Group \d+:)", listing, flags=re.M)[1:]
+
+    def bitmap_block(self, kind):
+        """Where group 0 has its "Block" or its "Inode" bitmap."""
+        return int(re.search(rf"{kind} bitmap at (\d+)", self.groups(damaged=True)[0])[1])
 
     def needs_recovery(self):
         return "needs_recovery" in self.header()["Filesystem features"]

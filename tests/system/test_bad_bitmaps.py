@@ -1,0 +1,175 @@
+"""A group whose bitmap is damaged is given up, and the other groups go on working."""
+
+import errno
+import os
+import re
+
+import pytest
+
+from harness import samples
+from harness.calls import assert_holds, fails_with, fsync_path, noise, opened
+from harness.host import MIB, run, wait_until
+
+BLOCK = 4096
+GROUPS = 4
+INODES_PER_GROUP = 64
+
+
+@pytest.fixture
+def image(lab):
+    """The file `old` takes most of group 0."""
+    image = lab.image(block=BLOCK, mke2fs=["-g", 4096, "-N", GROUPS * INODES_PER_GROUP, "-m", 0])
+    source = lab.new_folder("source") / "old"
+    source.write_bytes(noise(12 * MIB))
+    image.debugfs(f"write {source} old", write=True)
+    return image
+
+
+def free_in_groups(image, what):
+    groups = image.groups(damaged=True)
+    return [int(re.search(rf"(\d+) free {what}", group)[1]) for group in groups]
+
+
+def break_checksum(image, kind):
+    image.flip(image.bitmap_block(kind) * BLOCK + 4)
+
+
+def set_count(image, group, field, count):
+    image.debugfs(f"set_bg {group} {field} {count}", f"set_bg {group} checksum calc", write=True)
+
+
+def show_as_free(image, pblk):
+    """With a good checksum and a count to match, so that the bitmap loads."""
+    count = free_in_groups(image, "blocks")[0]
+    image.debugfs(f"freeb {pblk}", write=True)
+    set_count(image, 0, "free_blocks_count", count + 1)
+
+
+def allocate_a_block(root):
+    (root / "small").write_bytes(b"small")
+    fsync_path(root / "small")
+
+
+def use_up_inodes(root):
+    names = []
+    with fails_with(errno.ENOSPC):
+        for number in range(GROUPS * INODES_PER_GROUP):
+            (root / str(number)).touch()
+            names.append(str(number))
+    assert os.statvfs(root).f_ffree == 0
+    return names
+
+
+def stop(mount):
+    run("umount", mount.root)
+    assert mount.wait() == 0
+
+
+def test_its_blocks_are_promised_to_no_write(lab, image):
+    break_checksum(image, "Block")
+    mount = lab.mount(image, "errors=continue")
+    allocate_a_block(mount.root)
+    accepted = samples.fill(mount.root / "filler")
+    assert len(accepted) > 32 * MIB
+    assert os.statvfs(mount.root).f_bavail * BLOCK < MIB
+    assert mount.log().count("damaged") == 1
+    stop(mount)
+    with lab.kernel(image, "ro") as root:
+        assert_holds(root / "filler", accepted)
+
+
+def test_freeing_its_blocks_takes_none_from_accepted_data(lab, image):
+    show_as_free(image, 1)
+    mount = lab.mount(image, "errors=continue")
+    allocate_a_block(mount.root)
+    assert "damaged" in mount.log()
+    with opened(mount.root / "filler") as fd:
+        os.posix_fallocate(fd, 0, os.statvfs(mount.root).f_bavail * BLOCK - 12 * MIB)
+    accepted = noise(6 * MIB)
+    (mount.root / "accepted").write_bytes(accepted)
+    os.truncate(mount.root / "old", 0)
+    fsync_path(mount.root / "accepted")
+    rest = samples.fill(mount.root / "rest")
+    stop(mount)
+    with lab.kernel(image, "ro") as root:
+        assert_holds(root / "accepted", accepted)
+        assert_holds(root / "rest", rest)
+
+
+def test_damage_that_fstrim_finds_gives_it_up(lab, image):
+    show_as_free(image, 1)
+    healthy = sum(free_in_groups(image, "blocks")[1:])
+    mount = lab.mount(image, "errors=continue")
+    assert run("fstrim", mount.root, check=False).returncode != 0
+    assert os.statvfs(mount.root).f_bfree == healthy
+    stop(mount)
+
+
+def test_damage_that_a_truncation_finds_gives_it_up(lab, image):
+    show_as_free(image, image.extents("old")[-1].pblk)
+    healthy = sum(free_in_groups(image, "blocks")[1:])
+    mount = lab.mount(image, "errors=continue")
+    with fails_with(errno.EUCLEAN):
+        os.truncate(mount.root / "old", 0)
+    assert os.statvfs(mount.root).f_bfree == healthy
+    run("umount", mount.root)
+    assert mount.wait() in (0, 32)
+
+
+def test_inodes_come_from_the_other_groups(lab, image):
+    break_checksum(image, "Inode")
+    mount = lab.mount(image, "errors=continue")
+    names = use_up_inodes(mount.root)
+    assert len(names) == (GROUPS - 1) * INODES_PER_GROUP
+    assert mount.log().count("damaged") == 1
+    stop(mount)
+    assert run("e2fsck", "-fy", image, check=False).returncode in (0, 1)
+    with lab.kernel(image, "ro") as root:
+        assert {path.name for path in root.iterdir()} == {*names, "old", "lost+found"}
+
+
+def test_its_inodes_go_with_a_block_bitmap_that_cannot_be_initialised(lab, image):
+    assert "BLOCK_UNINIT" in image.groups()[1]
+    set_count(image, 1, "free_blocks_count", 100)
+    mount = lab.mount(image, "errors=continue")
+    use_up_inodes(mount.root)
+    assert mount.log().count("damaged") == 1
+    stop(mount)
+
+
+def test_an_inode_freed_in_it_does_not_count_as_free(lab, image):
+    break_checksum(image, "Inode")
+    mount = lab.mount(image, "errors=continue")
+    use_up_inodes(mount.root)
+    # The next read of the bitmap is good.
+    break_checksum(image, "Inode")
+    before = os.statvfs(mount.root).f_bfree
+    (mount.root / "old").unlink()
+    wait_until(lambda: os.statvfs(mount.root).f_bfree >= before + 12 * MIB // BLOCK, "the delete")
+    fsync_path(mount.root)
+    assert os.statvfs(mount.root).f_ffree == 0
+    stop(mount)
+
+
+def test_the_superblock_still_counts_it(lab, image):
+    break_checksum(image, "Block")
+    break_checksum(image, "Inode")
+    mount = lab.mount(image, "errors=continue")
+    allocate_a_block(mount.root)
+    stop(mount)
+    for what in ("blocks", "inodes"):
+        assert int(image.header()[f"Free {what}"]) == sum(free_in_groups(image, what))
+
+
+def test_a_bitmap_that_cannot_be_read_for_a_while_is_not_given_up(lab):
+    image = lab.image(block=BLOCK, mke2fs=["-g", 8192])
+    mount = lab.mount(image, "errors=continue")
+    assert not (mount.root / "folder").exists()
+    rest = image.read(BLOCK, image.path.stat().st_size)
+    os.truncate(image, BLOCK)
+    with fails_with(errno.EIO):
+        (mount.root / "folder").mkdir()
+    image.write(BLOCK, rest)
+    (mount.root / "folder").mkdir()
+    mount.unmount()
+    image.assert_clean()
