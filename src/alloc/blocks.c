@@ -159,6 +159,15 @@ static void hold_until_commit(struct space *space, struct held_range range)
     pthread_mutex_unlock(&space->mutex);
 }
 
+/* With the group's mutex held. */
+static void mark_held(const struct geometry *geometry, struct group *group, uint32_t start,
+                      uint32_t count)
+{
+    if (!group->held)
+        group->held = must_zalloc(geometry->block_bytes);
+    bitmap_fill(group->held, start, count, true);
+}
+
 int blocks_free(struct handle *handle, struct volume *volume, uint64_t pblk, uint32_t count)
 {
     const struct geometry *geometry = &volume->geometry;
@@ -177,9 +186,7 @@ int blocks_free(struct handle *handle, struct volume *volume, uint64_t pblk, uin
         err = group_bitmap_damaged(volume, number, BITMAP_OF_BLOCKS,
                                    "it shows blocks in use as free");
     } else {
-        if (!group->held)
-            group->held = must_zalloc(geometry->block_bytes);
-        bitmap_fill(group->held, start, count, true);
+        mark_held(geometry, group, start, count);
         bitmap_fill(bitmap->data, start, count, false);
         group->held_count += count;
         group->record.free_blocks += count;
@@ -227,4 +234,43 @@ void blocks_release_committed(struct volume *volume, tid_t committed)
     if (released > 0)
         memmove(space->held, space->held + released, space->held_count * sizeof(*space->held));
     pthread_mutex_unlock(&space->mutex);
+}
+
+void blocks_set_aside(struct volume *volume, uint64_t pblk, uint32_t count)
+{
+    const struct geometry *geometry = &volume->geometry;
+    for (uint64_t end = pblk + count; pblk < end; pblk += count) {
+        uint32_t number = group_of_block(geometry, pblk);
+        struct group *group = &volume->groups[number];
+        count = min_u64(end, group_first_block(geometry, number + 1)) - pblk;
+        pthread_mutex_lock(&group->mutex);
+        mark_held(geometry, group, pblk - group_first_block(geometry, number), count);
+        pthread_mutex_unlock(&group->mutex);
+    }
+}
+
+int blocks_claim(struct handle *handle, struct volume *volume, uint64_t pblk, uint32_t *count)
+{
+    const struct geometry *geometry = &volume->geometry;
+    uint32_t number = group_of_block(geometry, pblk);
+    uint32_t start = pblk - group_first_block(geometry, number);
+    *count = min_u64(*count, group_block_count(geometry, number) - start);
+    struct group *group = &volume->groups[number];
+    struct page *bitmap;
+    int err = group_bitmap_get(volume, number, BITMAP_OF_BLOCKS, &bitmap);
+    if (err)
+        return err;
+
+    pthread_mutex_lock(&group->mutex);
+    if (bitmap_find(bitmap->data, NULL, start, start + *count, true) < start + *count) {
+        pthread_mutex_unlock(&group->mutex);
+        err = group_bitmap_damaged(volume, number, BITMAP_OF_BLOCKS,
+                                   "a fast commit takes blocks that it shows in use");
+    } else {
+        bitmap_fill(bitmap->data, start, *count, true);
+        group->record.free_blocks -= *count;
+        group_bitmap_end_change(handle, volume, number, BITMAP_OF_BLOCKS, bitmap);
+    }
+    page_put(volume->cache, bitmap);
+    return err;
 }

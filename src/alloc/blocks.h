@@ -25,3 +25,9 @@ int blocks_allocate(struct handle *handle, struct volume *volume,
 /* The range lies within one group. It is not reused until the handle's transaction commits. */
 int blocks_free(struct handle *handle, struct volume *volume, uint64_t pblk, uint32_t count);
 void blocks_release_committed(struct volume *volume, tid_t committed);
+
+/* For a replay, where Linux has chosen the blocks. Both take only ordinary ones. */
+/* Keeps them from blocks_allocate() until the volume is closed. */
+void blocks_set_aside(struct volume *volume, uint64_t pblk, uint32_t count);
+/* Allocates the first of them, as far as their group goes, and says how many. */
+int blocks_claim(struct handle *handle, struct volume *volume, uint64_t pblk, uint32_t *count);

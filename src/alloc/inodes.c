@@ -35,12 +35,14 @@ static void take_slot(const struct geometry *geometry, struct group_record *reco
         ever_used = 0;
     uint32_t per_block = geometry->block_bytes / geometry->inode_bytes;
     grant->is_block_unused = slot - slot % per_block >= ever_used;
+    grant->skipped = slot - min_u64(slot, ever_used);
     record->unused_inodes = geometry->inodes_per_group - max_u64(ever_used, slot + 1);
     record->free_inodes--;
 }
 
+/* Takes the group's first free number that is not below `least_ino`. */
 static int try_group(struct handle *handle, struct volume *volume, uint32_t number,
-                     bool is_directory, struct inode_grant *grant)
+                     uint32_t least_ino, bool is_directory, struct inode_grant *grant)
 {
     const struct geometry *geometry = &volume->geometry;
     struct group *group = &volume->groups[number];
@@ -57,7 +59,7 @@ static int try_group(struct handle *handle, struct volume *volume, uint32_t numb
     }
 
     uint32_t first_ino = number * geometry->inodes_per_group + 1;
-    uint32_t from = geometry->first_user_ino - min_u64(geometry->first_user_ino, first_ino);
+    uint32_t from = least_ino - min_u64(least_ino, first_ino);
     pthread_mutex_lock(&group->mutex);
     uint32_t slot = bitmap_find(bitmap->data, NULL, from, geometry->inodes_per_group, false);
     if (slot == geometry->inodes_per_group || group->has_lost_inodes) {
@@ -89,7 +91,8 @@ int inode_number_allocate(struct handle *handle, struct volume *volume, uint32_t
     int failure = -ENOSPC;
     for (uint64_t i = 0; i < groups && inode_numbers_usable(volume) > 0; i++) {
         uint32_t number = (first + i) % groups;
-        int err = try_group(handle, volume, number, is_directory, grant);
+        int err =
+            try_group(handle, volume, number, volume->geometry.first_user_ino, is_directory, grant);
         if (err == -ENOSPC)
             continue;
         /* A failed read ends the search: one more, after a change, would abort the journal. */
@@ -98,6 +101,31 @@ int inode_number_allocate(struct handle *handle, struct volume *volume, uint32_t
         failure = err;
     }
     return failure;
+}
+
+int inode_number_is_used(struct volume *volume, uint32_t ino, bool *is_used)
+{
+    uint32_t number = group_of_inode(&volume->geometry, ino);
+    struct page *bitmap;
+    int err = group_bitmap_get(volume, number, BITMAP_OF_INODES, &bitmap);
+    if (err)
+        return err;
+    pthread_mutex_lock(&volume->groups[number].mutex);
+    *is_used = bitmap_test(bitmap->data, (ino - 1) % volume->geometry.inodes_per_group);
+    pthread_mutex_unlock(&volume->groups[number].mutex);
+    page_put(volume->cache, bitmap);
+    return 0;
+}
+
+int inode_number_claim(struct handle *handle, struct volume *volume, uint32_t ino,
+                       bool is_directory, struct inode_grant *grant)
+{
+    uint32_t number = group_of_inode(&volume->geometry, ino);
+    int err = try_group(handle, volume, number, ino, is_directory, grant);
+    if (err == -ENOSPC || (!err && grant->ino != ino))
+        return group_bitmap_damaged(volume, number, BITMAP_OF_INODES,
+                                    "a fast commit takes an inode that it shows in use");
+    return err;
 }
 
 int inode_number_free(struct handle *handle, struct volume *volume, uint32_t ino, bool is_directory)

@@ -9,6 +9,7 @@
 struct inode_grant {
     uint32_t ino;
     bool is_block_unused; /* its block of the inode table has never held an inode */
+    uint32_t skipped;     /* the slots just before it that never have */
 };
 
 /* The free ones, without those under a damaged bitmap. */
@@ -17,3 +18,8 @@ int inode_number_allocate(struct handle *handle, struct volume *volume, uint32_t
                           bool is_directory, struct inode_grant *grant);
 int inode_number_free(struct handle *handle, struct volume *volume, uint32_t ino,
                       bool is_directory);
+
+/* For a replay, where Linux has chosen the number. */
+int inode_number_is_used(struct volume *volume, uint32_t ino, bool *is_used);
+int inode_number_claim(struct handle *handle, struct volume *volume, uint32_t ino,
+                       bool is_directory, struct inode_grant *grant);

@@ -43,6 +43,7 @@
     X(log_blocks)                                                                                  \
     X(log_data_blocks)                                                                             \
     X(checkpoints)                                                                                 \
+    X(replayed_fast_commits)                                                                       \
     X(replayed_transactions)                                                                       \
     X(orphans_cleaned)
 

@@ -206,3 +206,41 @@ int map_free(struct handle *handle, struct block_map *map, uint32_t *lblk, uint3
         *lblk += run.length;
     return err;
 }
+
+static int place_run(struct handle *handle, struct block_map *map, const struct extent *old,
+                     struct extent *run)
+{
+    bool was_mapped = old->state != EXTENT_HOLE;
+    bool is_mapped = run->state != EXTENT_HOLE;
+    run->length = min_u64(run->length, old->length);
+    if (!was_mapped && !is_mapped)
+        return 0;
+    if (map->kind == MAP_INDIRECT) {
+        if (run->state == EXTENT_UNWRITTEN || (run->pblk + run->length - is_mapped) >> 32)
+            return -EOPNOTSUPP;
+        struct block_request request = {.count = run->length};
+        indirect_shape_request(map, run->lblk, &request);
+        run->length = request.count;
+    }
+    int err = apply(handle, map, run, SPACE_PROMISED);
+    if (!err)
+        *map->block_count += (int64_t)(is_mapped - was_mapped) * run->length;
+    return err;
+}
+
+int map_place(struct handle *handle, struct block_map *map, struct extent *rest)
+{
+    struct extent old;
+    struct extent run = *rest;
+    lock_exclusive(&map->lock, RANK_BLOCK_MAP);
+    int err = look_up_on_disk(map, rest->lblk, &old);
+    if (!err)
+        err = place_run(handle, map, &old, &run);
+    unlock(&map->lock, RANK_BLOCK_MAP);
+    if (err)
+        return err;
+    rest->lblk += run.length;
+    rest->pblk += rest->state == EXTENT_HOLE ? 0 : run.length;
+    rest->length -= run.length;
+    return 0;
+}

@@ -67,6 +67,11 @@ int map_fill(struct handle *handle, struct block_map *map, const struct fill *fi
 /* Frees a first part of [*lblk, end), and moves `*lblk` past it. */
 int map_free(struct handle *handle, struct block_map *map, uint32_t *lblk, uint32_t end,
              bool holds_metadata);
+/*
+ * For a replay: maps a first part of `*rest` as it says, and moves it past that. The bitmaps hear
+ * nothing of the data blocks.
+ */
+int map_place(struct handle *handle, struct block_map *map, struct extent *rest);
 
 /*
  * Copies the whole map into memory, so that a lookup never waits; not if the budget is

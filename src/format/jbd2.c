@@ -41,8 +41,6 @@ enum {
     COMMIT_SECONDS = 48,
     COMMIT_NANOSECONDS = 56,
     COMMIT_BYTES = 60,
-
-    FAST_HEAD_SEQUENCE = 8,
 };
 
 enum {
@@ -56,7 +54,6 @@ enum {
     UUID_BYTES = 16,
 
     DEFAULT_FAST_COMMIT_BLOCKS = 256,
-    FAST_TAG_HEAD = 9,
 };
 
 static bool has(const struct jbd2_super *super, uint32_t features)
@@ -355,10 +352,4 @@ uint32_t jbd2_end_before_fast_commits(const struct jbd2_super *super)
 uint32_t jbd2_fast_commit_position(const struct jbd2_super *super)
 {
     return super->end + 1;
-}
-
-/* These records are ext4's own, and so little-endian. */
-bool jbd2_begins_fast_commits(const uint8_t *block, uint32_t sequence)
-{
-    return le16dec(block) == FAST_TAG_HEAD && le32dec(block + FAST_HEAD_SEQUENCE) == sequence;
 }

@@ -95,5 +95,3 @@ uint64_t jbd2_commit_seconds(const uint8_t *block);
 uint32_t jbd2_end_before_fast_commits(const struct jbd2_super *super);
 /* Where ext4's fast commits begin, if the journal has room for them. */
 uint32_t jbd2_fast_commit_position(const struct jbd2_super *super);
-/* True if that block begins fast commits which belong to that transaction. */
-bool jbd2_begins_fast_commits(const uint8_t *block, uint32_t sequence);

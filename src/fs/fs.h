@@ -80,10 +80,8 @@ struct fs_verdict {
 void fs_name_features(const struct ext2_super_block *super, char *names, size_t capacity);
 /* Says whether the volume can be mounted, without writing to it. */
 int fs_probe(struct device *device, struct fs_verdict *verdict);
-/* The kernel's, in a dirty journal. fs_mount() refuses those. Only reads. */
+/* Linux's, in a dirty journal. Only reads. */
 int fs_has_fast_commits(struct device *device, bool *found);
-/* Call it before e2fsck replays those: 1.47.0 drops all that follows a wrap of such a log. */
-int fs_unwrap_journal(struct device *device);
 int fs_mount(struct device *device, const struct fs_config *config, struct fs **mounted);
 /* No call may be in progress. Ends every use and open file, and frees `fs` even on failure. */
 int fs_unmount(struct fs *fs);

@@ -1,7 +1,7 @@
 /* Mounting, with recovery, and unmounting. */
 #include "base/counters.h"
 #include "base/log.h"
-#include "fs/internal.h"
+#include "fs/fast_commit.h"
 #include "lbio_uring/overlay.h"
 
 /* The preloaded maps may take this part of the cache's size, on top of it. */
@@ -111,6 +111,32 @@ static void close_volume(struct fs *fs)
     volume_close(&fs->volume);
 }
 
+/* Whatever we have read may be out of date now. */
+static int reopen_volume(struct fs *fs)
+{
+    close_volume(fs);
+    return open_volume(fs);
+}
+
+static int replay_log(struct fs *fs, struct fast_commits *fast)
+{
+    int err = journal_replay(fs->journal, fast);
+    return err ? err : reopen_volume(fs);
+}
+
+static int replay_fast_commits(struct fs *fs, const struct fast_commits *fast)
+{
+    int err = fast_commits_replay(fs, fast);
+    if (!err)
+        err = reopen_volume(fs);
+    if (err || fs->device->read_only)
+        return err;
+    struct fast_commits stale = {0};
+    err = replay_log(fs, &stale);
+    free(stale.blocks);
+    return err;
+}
+
 static int recover(struct fs *fs)
 {
     if (!journal_needs_replay(fs->journal) || (fs->config.skips_replay && fs->device->read_only))
@@ -122,12 +148,12 @@ static int recover(struct fs *fs)
                            fs->device->path);
     if (fs->device->read_only)
         fs->device->overlay = overlay_create();
-    int err = journal_replay(fs->journal);
-    if (err)
-        return err;
-    /* Whatever we have read may be out of date now. */
-    close_volume(fs);
-    return open_volume(fs);
+    struct fast_commits fast = {0};
+    int err = replay_log(fs, &fast);
+    if (!err && fast.block_count > 0)
+        err = replay_fast_commits(fs, &fast);
+    free(fast.blocks);
+    return err;
 }
 
 static int open_root(struct fs *fs)
@@ -257,24 +283,6 @@ int fs_mount(struct device *device, const struct fs_config *config, struct fs **
     return 0;
 }
 
-/* Call fs_unmount() whatever the result. */
-static int open_for_journal(struct device *device, struct fs **opened)
-{
-    *opened = must_alloc(sizeof(**opened));
-    **opened = (struct fs){.device = device, .config.cache.bytes = 8 * MIB, .only_looks = true};
-    return open_volume(*opened);
-}
-
-int fs_unwrap_journal(struct device *device)
-{
-    struct fs *fs;
-    int err = open_for_journal(device, &fs);
-    if (!err)
-        err = journal_unwrap(fs->journal);
-    fs_unmount(fs);
-    return err;
-}
-
 int fs_has_fast_commits(struct device *device, bool *found)
 {
     *found = false;
@@ -283,8 +291,9 @@ int fs_has_fast_commits(struct device *device, bool *found)
     if (err || !verdict.needs_replay ||
         !(verdict.super.s_feature_compat & EXT4_FEATURE_COMPAT_FAST_COMMIT))
         return err;
-    struct fs *fs;
-    err = open_for_journal(device, &fs);
+    struct fs *fs = must_alloc(sizeof(*fs));
+    *fs = (struct fs){.device = device, .config.cache.bytes = 8 * MIB, .only_looks = true};
+    err = open_volume(fs);
     if (!err)
         err = journal_has_fast_commits(fs->journal, found);
     fs_unmount(fs);

@@ -30,7 +30,5 @@ int source_open(struct sched *sched, const struct options *options, struct devic
     int err = device_open(sched, options->source, &options->device, device);
     if (!err)
         err = fs_probe(*device, &verdict);
-    if (!err)
-        err = settle_access(options, &verdict, *device);
-    return err || options->fs.skips_replay ? err : recover_fast_commits(options, device);
+    return err ? err : settle_access(options, &verdict, *device);
 }

@@ -6,6 +6,3 @@
 
 /* The device may be set even on failure. */
 int source_open(struct sched *sched, const struct options *options, struct device **device);
-
-/* fast_commit.c: has e2fsck replay any fast commits, which may replace the device. */
-int recover_fast_commits(const struct options *options, struct device **device);

@@ -109,6 +109,9 @@ void inode_put(struct inode *inode);
 /* A new inode with no links. The caller stores it, and links it or makes it an orphan. */
 int inode_create(struct handle *handle, struct inode_table *table, uint32_t parent_ino,
                  const struct inode_record *record, struct inode **inode);
+/* The same for a replay, with Linux's number and generation. It may renew the handle. */
+int inode_create_as(struct handle *handle, struct inode_table *table, uint32_t ino,
+                    const struct inode_record *record, struct inode **inode);
 
 /* Copies the record to its buffer. */
 int inode_store(struct handle *handle, struct inode *inode);
@@ -139,6 +142,8 @@ int inode_free_blocks(struct handle *handle, struct inode *inode, uint32_t first
 /* Between the files of this folder. */
 int inode_load(struct inode *inode, enum inode_access access);
 int inode_format(struct handle *handle, struct inode *inode, bool is_block_unused);
+int inode_clear_skipped(struct handle *handle, struct volume *volume,
+                        const struct inode_grant *grant);
 int inode_delete(struct inode *inode);
 void inode_unhash(struct inode *inode);
 

@@ -183,3 +183,9 @@ int orphans_load(struct inode_table *table)
     inode_put(file);
     return err;
 }
+
+void orphans_unload(struct inode_table *table)
+{
+    while (!TAILQ_EMPTY(&table->orphans))
+        leave_list(TAILQ_FIRST(&table->orphans));
+}

@@ -16,3 +16,5 @@ void orphan_abandon(struct inode *inode);
 
 /* At mount: takes a reference to every orphan on disk. They are then on `table->orphans`. */
 int orphans_load(struct inode_table *table);
+/* Forgets them, and leaves the list on disk as it is. The references stay. */
+void orphans_unload(struct inode_table *table);

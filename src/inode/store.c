@@ -28,24 +28,57 @@ static bool synthesise_zeros(const void *context, uint8_t *block)
     return true;
 }
 
-static int open_slot(struct inode *inode, bool is_block_unused, struct inode_slot *slot)
+static uint64_t offset_in_table(const struct geometry *geometry, uint32_t ino)
 {
-    struct volume *volume = inode->volume;
+    return (uint64_t)((ino - 1) % geometry->inodes_per_group) * geometry->inode_bytes;
+}
+
+static int get_table_block(struct volume *volume, uint32_t ino, bool is_unused,
+                           struct page **buffer)
+{
     const struct geometry *geometry = &volume->geometry;
-    uint32_t group = group_of_inode(geometry, inode->ino);
-    uint64_t offset =
-        (uint64_t)((inode->ino - 1) % geometry->inodes_per_group) * geometry->inode_bytes;
+    uint32_t group = group_of_inode(geometry, ino);
     struct buffer_type type = {
         .kind = buffer_kind(KIND_INODE_TABLE, group),
-        .synthesise = is_block_unused ? synthesise_zeros : NULL,
+        .synthesise = is_unused ? synthesise_zeros : NULL,
         .context = geometry,
     };
-    uint64_t pblk = volume->groups[group].record.inode_table + (offset >> geometry->block_shift);
-    int err = volume_read(volume, pblk, &type, &slot->buffer);
+    uint64_t index = offset_in_table(geometry, ino) >> geometry->block_shift;
+    return volume_read(volume, volume->groups[group].record.inode_table + index, &type, buffer);
+}
+
+static int open_slot(struct inode *inode, bool is_block_unused, struct inode_slot *slot)
+{
+    const struct geometry *geometry = &inode->volume->geometry;
+    int err = get_table_block(inode->volume, inode->ino, is_block_unused, &slot->buffer);
     if (err)
         return err;
-    slot->bytes = slot->buffer->data + offset % geometry->block_bytes;
+    slot->bytes =
+        slot->buffer->data + offset_in_table(geometry, inode->ino) % geometry->block_bytes;
     pthread_mutex_lock(slot_mutex(inode));
+    return 0;
+}
+
+/* e2fsck reads every slot up to the last that was used, and a lazy table holds anything. */
+int inode_clear_skipped(struct handle *handle, struct volume *volume,
+                        const struct inode_grant *grant)
+{
+    const struct geometry *geometry = &volume->geometry;
+    if (group_snapshot(volume, group_of_inode(geometry, grant->ino)).flags & EXT2_BG_INODE_ZEROED)
+        return 0;
+    unsigned credits = handle->credits + 1;
+    for (uint32_t ino = grant->ino - grant->skipped; ino < grant->ino; ino++) {
+        if (offset_in_table(geometry, ino) % geometry->block_bytes != 0)
+            continue;
+        struct page *buffer;
+        int err = journal_renew(handle, credits);
+        if (!err)
+            err = get_table_block(volume, ino, true, &buffer);
+        if (err)
+            return err;
+        journal_dirty(handle, buffer);
+        page_put(volume->cache, buffer);
+    }
     return 0;
 }
 

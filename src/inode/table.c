@@ -140,24 +140,40 @@ int inode_get(struct inode_table *table, uint32_t ino, enum inode_access access,
     return 0;
 }
 
+static int create_granted(struct handle *handle, struct inode_table *table,
+                          const struct inode_grant *grant, const struct inode_record *record,
+                          uint32_t generation, struct inode **inode)
+{
+    pthread_mutex_lock(&table->mutex);
+    struct inode *created = find_locked(table, grant->ino) ? NULL : add_locked(table, grant->ino);
+    pthread_mutex_unlock(&table->mutex);
+    if (!created)
+        return bad_number(table, grant->ino, "the bitmap shows it as free");
+
+    created->record = *record;
+    created->record.generation = generation;
+    created->flush_ticket = 0;
+    return end_loading(created, inode_format(handle, created, grant->is_block_unused), inode);
+}
+
 int inode_create(struct handle *handle, struct inode_table *table, uint32_t parent_ino,
                  const struct inode_record *record, struct inode **inode)
 {
     struct inode_grant grant;
     int err =
         inode_number_allocate(handle, table->volume, parent_ino, S_ISDIR(record->mode), &grant);
-    if (err)
-        return err;
-    pthread_mutex_lock(&table->mutex);
-    struct inode *created = find_locked(table, grant.ino) ? NULL : add_locked(table, grant.ino);
-    pthread_mutex_unlock(&table->mutex);
-    if (!created)
-        return bad_number(table, grant.ino, "the bitmap shows it as free");
+    return err ? err
+               : create_granted(handle, table, &grant, record, table->next_generation++, inode);
+}
 
-    created->record = *record;
-    created->record.generation = table->next_generation++;
-    created->flush_ticket = 0;
-    return end_loading(created, inode_format(handle, created, grant.is_block_unused), inode);
+int inode_create_as(struct handle *handle, struct inode_table *table, uint32_t ino,
+                    const struct inode_record *record, struct inode **inode)
+{
+    struct inode_grant grant;
+    int err = inode_number_claim(handle, table->volume, ino, S_ISDIR(record->mode), &grant);
+    if (!err)
+        err = inode_clear_skipped(handle, table->volume, &grant);
+    return err ? err : create_granted(handle, table, &grant, record, record->generation, inode);
 }
 
 void inode_hold(struct inode *inode)

@@ -124,6 +124,9 @@ size_t record_blocks(const struct commit *commit);
 /* Returns once the commit is durable, or has failed and has no write in flight. */
 int record_write(struct commit *commit);
 
+/* fast_commit.c: those that continue the transaction `sequence`. */
+int fast_commits_read(struct journal *journal, uint32_t sequence, struct fast_commits *found);
+
 /* unlogged.c: the same, without a log. */
 int unlogged_write(struct commit *commit);
 

@@ -33,6 +33,7 @@
 #include "format/extent_node.h"
 
 struct journal;
+struct overlay;
 struct transaction;
 
 /* 64 bits, so that they compare without wrapping; the log holds the low half. 0 is long ago. */
@@ -73,18 +74,27 @@ struct handle {
     uint64_t flush_ticket; /* for finished writes that must be durable before the commit is */
 };
 
+/* The blocks of Linux's whole fast commits, to free(). */
+struct fast_commits {
+    uint8_t *blocks;
+    size_t block_count;
+};
+
 /* Life cycle. These log their failures. */
 int journal_open(struct device *device, const struct journal_layout *layout,
                  struct journal **opened);
 bool journal_needs_replay(const struct journal *journal);
 /* True if a former mount left an error in the journal's superblock. */
 bool journal_recorded_error(const struct journal *journal);
-/* Those are the kernel's, and journal_replay() refuses them. */
 int journal_has_fast_commits(struct journal *journal, bool *found);
-/* If the log wraps, replays all but its fast commits. Then only journal_close() may follow. */
-int journal_unwrap(struct journal *journal);
-/* Writes to the device, past the cache. Nothing is written unless the whole log is sound. */
-int journal_replay(struct journal *journal);
+/*
+ * Writes to the device, past the cache. Nothing is written unless the whole log is sound. Any fast
+ * commits are only read, and stay in force behind a log with no transactions. Zero `*fast` first.
+ */
+int journal_replay(struct journal *journal, struct fast_commits *fast);
+/* Logs `changes` as the transaction that those belong to, which ends them. Logs no failure. */
+int journal_supersede_fast_commits(struct journal *journal, struct cache *cache,
+                                   struct overlay *changes);
 /* Starts an empty log. The volume must already be marked as needing recovery. */
 int journal_activate(struct journal *journal, struct cache *cache,
                      const struct journal_config *config);

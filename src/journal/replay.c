@@ -29,9 +29,7 @@ struct replay {
     uint32_t distance; /* of the next block to scan */
     uint64_t last_commit_seconds;
     uint32_t whole_sum;
-    bool is_suspect; /* the transaction being scanned has a bad checksum */
-    uint32_t committed_distance;
-    bool has_fast_commits;
+    bool is_suspect;      /* the transaction being scanned has a bad checksum */
     bool has_passed_torn; /* the one before it had, which only the log's last may */
 
     uint8_t *window;
@@ -118,7 +116,6 @@ static int scan_commit(struct replay *replay, const uint8_t *block)
     }
     replay->last_commit_seconds = seconds;
     replay->committed_count = replay->count;
-    replay->committed_distance = replay->distance;
     replay->transactions++;
     replay->whole_sum = JBD2_EMPTY_SUM;
     return 1;
@@ -225,23 +222,8 @@ static int apply_window(struct replay *replay, size_t *next)
     return io_batch_wait(&batch);
 }
 
-/* They continue the first transaction that did not commit. */
-static int find_fast_commits(struct replay *replay)
-{
-    const struct jbd2_super *super = replay->super;
-    uint32_t position = jbd2_fast_commit_position(super);
-    if (position >= super->file_end)
-        return 0;
-    replay->window_blocks = 0;
-    int err = device_read(replay->journal->device, log_offset(replay->journal, position),
-                          replay->window, super->block_bytes);
-    replay->has_fast_commits =
-        !err && jbd2_begins_fast_commits(replay->window, super->sequence + replay->transactions);
-    return err;
-}
-
 /* Call end_replay() whatever the result. */
-static int begin_replay(struct journal *journal, struct replay *replay)
+static int begin_replay(struct journal *journal, struct replay *replay, struct fast_commits *fast)
 {
     size_t block_bytes = journal->super.block_bytes;
     *replay = (struct replay){
@@ -251,7 +233,8 @@ static int begin_replay(struct journal *journal, struct replay *replay)
         .window = must_alloc_aligned(block_bytes, WINDOW_BLOCKS * block_bytes),
     };
     int err = scan(replay);
-    return err ? err : find_fast_commits(replay);
+    return err ? err
+               : fast_commits_read(journal, journal->super.sequence + replay->transactions, fast);
 }
 
 static void end_replay(struct replay *replay)
@@ -266,8 +249,10 @@ int journal_has_fast_commits(struct journal *journal, bool *found)
     if (!journal_needs_replay(journal))
         return 0;
     struct replay replay;
-    int err = begin_replay(journal, &replay);
-    *found = replay.has_fast_commits;
+    struct fast_commits fast = {0};
+    int err = begin_replay(journal, &replay, &fast);
+    *found = fast.block_count > 0;
+    free(fast.blocks);
     end_replay(&replay);
     return err;
 }
@@ -285,29 +270,10 @@ static int apply_all(struct replay *replay)
     return err ? err : device_flush(device);
 }
 
-int journal_unwrap(struct journal *journal)
-{
-    const struct jbd2_super *super = &journal->super;
-    struct replay replay;
-    int err = begin_replay(journal, &replay);
-    if (!err && (uint64_t)super->start + replay.committed_distance >= super->end) {
-        uint32_t tail = log_advance(journal, super->start, replay.committed_distance);
-        err = apply_all(&replay);
-        if (!err)
-            err = log_write_tail(journal, tail, super->sequence + replay.transactions);
-    }
-    end_replay(&replay);
-    return err;
-}
-
-int journal_replay(struct journal *journal)
+int journal_replay(struct journal *journal, struct fast_commits *fast)
 {
     struct replay replay;
-    int err = begin_replay(journal, &replay);
-    if (!err && replay.has_fast_commits)
-        err = log_failure(-EOPNOTSUPP,
-                          "%s: the journal holds fast commits; mount it read-write once with Linux",
-                          journal->device->path);
+    int err = begin_replay(journal, &replay, fast);
     if (!err)
         err = apply_all(&replay);
     end_replay(&replay);
@@ -315,8 +281,10 @@ int journal_replay(struct journal *journal)
         return err;
 
     COUNT(replayed_transactions, replay.transactions);
-    /* Skip one number: an unfinished transaction may have used it. */
-    journal->super.sequence += replay.transactions + 1;
-    journal->super.start = 0;
-    return log_write_tail(journal, 0, journal->super.sequence);
+    struct jbd2_super *super = &journal->super;
+    bool stays_open = fast->block_count > 0;
+    /* Otherwise skip one number: an unfinished transaction may have used it. */
+    super->sequence += replay.transactions + !stays_open;
+    super->start = stays_open ? super->first : 0;
+    return log_write_tail(journal, super->start, super->sequence);
 }

@@ -74,3 +74,17 @@ void overlay_patch(struct overlay *overlay, const struct lbio *read)
 {
     copy_request(overlay, read, false);
 }
+
+bool overlay_seek(struct overlay *overlay, uint64_t *offset)
+{
+    const struct chunk *chunk = RB_NFIND(overlay, overlay, &(struct chunk){.offset = *offset});
+    if (chunk)
+        *offset = chunk->offset;
+    return chunk;
+}
+
+void overlay_read(struct overlay *overlay, uint64_t offset, uint8_t *memory, size_t bytes)
+{
+    for (size_t at = 0; at < bytes; at += CHUNK_BYTES)
+        copy_chunk(overlay, offset + at, memory + at, false);
+}

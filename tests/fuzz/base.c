@@ -26,6 +26,8 @@ static const struct recipe {
      JBD2_INCOMPAT_64BIT | JBD2_INCOMPAT_CSUM_V3, 1020},
     {"4k", 4096, 3072, "-g 2048 -O metadata_csum,^64bit,flex_bg,^orphan_file",
      JBD2_INCOMPAT_CSUM_V2, 500},
+    {"fast", 1024, 4096, "-g 1024 -O metadata_csum,64bit,flex_bg,orphan_file,fast_commit",
+     JBD2_INCOMPAT_64BIT | JBD2_INCOMPAT_CSUM_V3 | JBD2_INCOMPAT_FAST_COMMIT, 1020},
 };
 
 static const char FIXED_NODES[] = "mkdir a\nmkdir a/b\nmkdir a/b/c\nmkdir empty\nmkdir acl\n"

@@ -5,7 +5,7 @@
 #include "support/image.h"
 
 enum {
-    BASE_COUNT = 3
+    BASE_COUNT = 4
 };
 
 /* The kinds of structure. A fuzz target is a set of them. */
@@ -17,6 +17,7 @@ enum structure {
     DIRECTORIES = 1 << 4,
     XATTRS = 1 << 5,
     JOURNAL = 1 << 6,
+    FAST_COMMITS = 1 << 7, /* only in the base `fast` */
 };
 
 struct region {
@@ -51,7 +52,11 @@ struct region *base_add_region(struct base *base, unsigned structures, const voi
                                size_t bytes, const char *format, ...) PRINTF_LIKE(5);
 /* NULL if there is none. */
 const struct region *base_find_region(const struct base *base, const char *name);
+uint32_t base_ino(const struct base *base, const char *region_name);
 uint8_t *base_file_block(const struct base *base, uint32_t ino, uint32_t lblk);
 
 /* log.c */
 void base_write_log(struct base *base, uint32_t journal_features, uint32_t start);
+
+/* fast_log.c */
+void base_write_fast_commits(struct base *base, uint32_t position, uint32_t sequence);

@@ -8,10 +8,9 @@ unsigned target_structures(const char *name)
         const char *name;
         unsigned structures;
     } targets[] = {
-        {"superblock", SUPERBLOCK},   {"descriptors", DESCRIPTORS},
-        {"inodes", INODES},           {"extents", EXTENTS},
-        {"directories", DIRECTORIES}, {"xattrs", XATTRS},
-        {"journal", JOURNAL},         {"mixed", ~0U},
+        {"superblock", SUPERBLOCK}, {"descriptors", DESCRIPTORS},   {"inodes", INODES},
+        {"extents", EXTENTS},       {"directories", DIRECTORIES},   {"xattrs", XATTRS},
+        {"journal", JOURNAL},       {"fast-commits", FAST_COMMITS}, {"mixed", ~0U},
     };
     for (size_t i = 0; i < ARRAY_LEN(targets); i++)
         if (strcmp(name, targets[i].name) == 0)
@@ -76,13 +75,14 @@ void input_decode(unsigned structures, const uint8_t *bytes, size_t size, struct
 {
     struct input input;
     trial->patch_count = input_read(bytes, size, &input);
-    trial->base = base_get(input.base % BASE_COUNT);
+    trial->base =
+        structures == FAST_COMMITS ? base_named("fast") : base_get(input.base % BASE_COUNT);
     trial->first_step = input.first_step % EXERCISE_STEPS;
     trial->options = input.options & ALL_OPTIONS;
     /* Replay would mend some of the other targets' damage. */
     if (!(structures & JOURNAL))
         trial->options &= ~DIRTY_LOG;
-    if (structures == JOURNAL)
+    if (structures == JOURNAL || structures == FAST_COMMITS)
         trial->options |= DIRTY_LOG;
     for (size_t i = 0; i < trial->patch_count; i++)
         trial->patches[i] = decode_patch(trial->base, structures, &input.patches[i]);

@@ -71,8 +71,13 @@ void base_write_log(struct base *base, uint32_t journal_features, uint32_t start
     ASSERT(!jbd2_super_decode(block, &writer.super));
     writer.super.incompat = JBD2_INCOMPAT_REVOKE | journal_features;
     jbd2_super_encode(&writer.super, block);
+    /* The log's end depends on the features. */
+    ASSERT(!jbd2_super_decode(block, &writer.super));
     base_add_region(base, JOURNAL, block, 48, "log-super")->is_big_endian = true;
     base->log_start = start;
     for (unsigned number = 0; number < ARRAY_LEN(transactions); number++)
         write_transaction(&writer, number, transactions[number]);
+    if (journal_features & JBD2_INCOMPAT_FAST_COMMIT)
+        base_write_fast_commits(base, jbd2_fast_commit_position(&writer.super),
+                                writer.super.sequence + ARRAY_LEN(transactions));
 }

@@ -21,6 +21,7 @@ trials = static_library(
   'base.c',
   'drive.c',
   'exercise.c',
+  'fast_log.c',
   'fuzzer.c',
   'hooks.c',
   'input.c',

@@ -14,7 +14,7 @@ static const char USAGE[] =
     "       replay damage BASE PATCH...   run patches (see patch.h) in every order of steps\n"
     "       replay recover BASE PATCH...  the same, with transactions in the log\n"
     "       replay regions BASE           list what can be patched\n"
-    "The bases are plain, modern and 4k.\n";
+    "The bases are plain, modern, 4k and fast.\n";
 
 static void run(const struct trial *trial)
 {

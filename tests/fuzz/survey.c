@@ -217,7 +217,7 @@ static void survey_inode(struct survey *survey, const struct found *file)
         base->regions[i].ino = file->ino;
 }
 
-static uint32_t ino_of(const struct base *base, const char *region_name)
+uint32_t base_ino(const struct base *base, const char *region_name)
 {
     const struct region *region = base_find_region(base, region_name);
     ASSERT(region);
@@ -241,8 +241,8 @@ static void add_orphans(struct survey *survey)
     struct base *base = survey->base;
     struct ext2_super_block *super = super_of(base);
     super->s_last_orphan = unlink_in_root(survey, "doomed");
-    slot_of(base, super->s_last_orphan)->i_dtime = ino_of(base, "inode:/a/file");
-    slot_of(base, ino_of(base, "inode:/a/file"))->i_size = 100;
+    slot_of(base, super->s_last_orphan)->i_dtime = base_ino(base, "inode:/a/file");
+    slot_of(base, base_ino(base, "inode:/a/file"))->i_size = 100;
 
     uint32_t ino = super->s_orphan_file_inum;
     if (!ino)
@@ -259,8 +259,8 @@ static void add_orphans(struct survey *survey)
 
 static void share_xattr_block(struct base *base)
 {
-    struct ext2_inode_large *sharer = slot_of(base, ino_of(base, "inode:/sharer"));
-    sharer->i_file_acl = slot_of(base, ino_of(base, "inode:/xattrs"))->i_file_acl;
+    struct ext2_inode_large *sharer = slot_of(base, base_ino(base, "inode:/sharer"));
+    sharer->i_file_acl = slot_of(base, base_ino(base, "inode:/xattrs"))->i_file_acl;
     sharer->i_blocks += base->geometry.block_bytes / 512;
     ++*xattr_block_references(block_at(base, sharer->i_file_acl));
 }

@@ -7,8 +7,8 @@ import pytest
 
 from harness import host
 
-BASES = ["plain", "modern", "4k"]
-TARGETS = 8
+BASES = ["plain", "modern", "4k", "fast"]
+TARGETS = 9
 
 # What the log must say, then replay's arguments.
 # Patches are as tests/fuzz/patch.h says; `replay regions BASE` lists the regions.
@@ -71,6 +71,22 @@ def test_damage_gets_past_the_checksums_to_the_check_behind(mode, patch, complai
     assert complaint in log
 
 
+@pytest.mark.parametrize(
+    ("patch", "complaint"),
+    [
+        ("fast:4 16 4 block@super", "on its metadata"),
+        ("fast:4 0 2 77", "an unknown kind of record"),
+        ("fast:2 12 1 47", "no file can have one of the names"),
+        ("fast:2 8 4 7", "no file can have one of the inode numbers"),
+        ("fast:12 16 4 block@entry:/file", "takes blocks that it shows in use"),
+    ],
+)
+def test_damaged_fast_commits_are_refused(patch, complaint):
+    endings, log = replay("recover", "fast", patch)
+    assert complaint in log
+    assert set(endings) == {"refused"}
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_damage_that_once_caused_a_fault_is_reported(case):
     complaint, *arguments = CASES[case]
@@ -81,7 +97,7 @@ def test_damage_that_once_caused_a_fault_is_reported(case):
 def test_a_short_seeded_run_of_each_target_finds_nothing(tmp_path):
     options = ("--runs", "400", "--seed", "1", "--dir", tmp_path)
     result = host.run(host.PROJECT / "tools/fuzz", *options, timeout=900)
-    edges = re.findall(r"^\w+: 400 runs, (\d+) edges$", result.stdout, re.MULTILINE)
+    edges = re.findall(r"^[\w-]+: 400 runs, (\d+) edges$", result.stdout, re.MULTILINE)
     assert len(edges) == TARGETS
     # A harness whose mounts were all refused would reach a few hundred.
     assert min(map(int, edges)) > 1500

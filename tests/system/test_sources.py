@@ -1,18 +1,15 @@
-"""Whole disks, foreign formats, fast commits, discard, and machines without io_uring."""
+"""Whole disks, foreign formats, discard, and machines without io_uring."""
 
 import bz2
 import gzip
 import json
 import lzma
-import os
-import struct
-import subprocess
 import threading
 
 import pytest
 
 from harness import host, samples
-from harness.calls import assert_holds, fsync_path, noise, opened
+from harness.calls import fsync_path, noise
 from harness.host import AIOSCTL, MIB, WITHOUT_IO_URING, run, wait_until
 from harness.image import Image
 
@@ -107,117 +104,6 @@ def test_a_foreign_format_is_named(lab, contents, words):
     path.write_bytes(contents.ljust(MIB, b"\0"))
     message = lab.refusal(path)
     assert all(word in message for word in words), message
-
-
-def with_fast_commits(lab):
-    image = lab.image(features="fast_commit")
-    with lab.kernel(image, "commit=600") as root:
-        (root / "file").write_bytes(b"first")
-        run("sync", "-f", root)
-        with opened(root / "file", os.O_WRONLY | os.O_APPEND) as fd:
-            os.write(fd, noise(9000))
-            os.fsync(fd)
-        dirty = image.copy("dirty")
-    assert "fast commits" in probe(dirty)["state"]
-    return dirty
-
-
-@pytest.mark.parametrize("kind", ["image", "device"])
-def test_fast_commits_are_replayed(lab, kind):
-    image = with_fast_commits(lab)
-    source = lab.loop(image) if kind == "device" else image
-    before = image.digest()
-    for options in ("ro", "rw"):
-        assert image.digest() == before
-        mount = lab.mount(source, options)
-        assert_holds(mount.root / "file", b"first" + noise(9000))
-        mount.unmount()
-        assert mount.log() == ""
-    image.assert_clean()
-
-
-def test_fast_commits_are_never_ignored(lab):
-    image = with_fast_commits(lab)
-    before = image.digest()
-    folder = lab.new_folder("programs")
-    (folder / "e2fsck").symlink_to("/bin/sh")
-    assert "journal_only" in lab.refusal(image, env=os.environ | {"PATH": str(folder)})
-    assert "TMPDIR" in lab.refusal(image, "-o", "ro", env=os.environ | {"TMPDIR": "/absent"})
-    assert image.digest() == before
-
-
-def test_a_journal_with_room_for_fast_commits_but_none_needs_no_e2fsck(lab):
-    image = lab.image(features="fast_commit")
-    with lab.kernel(image) as root:
-        (root / "file").write_bytes(b"data")
-        run("sync", "-f", root)
-        dirty = image.copy("dirty")
-    mount = lab.mount(dirty)
-    assert mount.counters()["replayed_transactions"] > 0
-    assert_holds(mount.root / "file", b"data")
-    lab.verify(mount)
-
-
-def test_the_log_stays_out_of_the_room_for_fast_commits(lab):
-    """Linux takes the last 16 of these 1040 blocks, and aborts if our log ends among them."""
-    image = lab.image(features="fast_commit", block=4096, mke2fs=["-J", "size=4"])
-    mount = lab.mount(image, "commit=600")
-    with opened(mount.root / "file", os.O_WRONLY | os.O_CREAT) as fd:
-        while (logged := mount.counters()["log_blocks"]) < 1026:
-            for _ in range(1 if logged > 800 else 20):
-                os.write(fd, b"x")
-                os.fsync(fd)
-        size = os.fstat(fd).st_size
-    mount.crash()
-    with lab.kernel(image) as root:
-        assert_holds(root / "file", b"x" * size)
-        for number in range(10):
-            (root / str(number)).mkdir()
-            run("sync", "-f", root)
-    image.assert_clean()
-
-
-def test_transactions_fit_beside_a_large_room_for_fast_commits(lab):
-    journal = ["-J", "size=4,fast_commit_size=32768"]
-    image = lab.image(256 * MIB, features="fast_commit", block=4096, mke2fs=journal)
-    mount = lab.mount(image, "data=journal")
-    (mount.root / "file").write_bytes(noise(24 * MIB))
-    lab.verify(mount)
-
-
-@pytest.mark.parametrize("options", ["ro", "rw"])
-def test_fast_commits_behind_a_log_that_has_wrapped(lab, options):
-    """Left to itself, e2fsck 1.47.0 drops all that follows the wrap."""
-    image = lab.image(features="fast_commit", block=4096, mke2fs=["-J", "size=4"])
-    with lab.kernel(image, "commit=600") as root:
-        (root / "file").touch()
-        for count in range(1, 1000):
-            (root / str(count)).mkdir()
-            run("sync", "-f", root)
-            if count > 50 and log_has_wrapped(image):
-                break
-        with opened(root / "file", os.O_WRONLY) as fd:
-            os.write(fd, noise(9000))
-            os.fsync(fd)
-        dirty = image.copy("dirty")
-    assert log_has_wrapped(dirty)
-    assert "fast commits" in probe(dirty)["state"]
-    mount = lab.mount(dirty, options)
-    assert (mount.root / str(count)).is_dir()
-    assert_holds(mount.root / "file", noise(9000))
-    mount.unmount()
-    if options == "rw":
-        dirty.assert_clean()
-
-
-def log_has_wrapped(image):
-    """Its second half holds the tail, and a newer transaction begins in the first few blocks."""
-    log = subprocess.run(
-        ["debugfs", "-nR", "cat <8>", image], capture_output=True, check=True
-    ).stdout
-    sequence, start = struct.unpack_from(">II", log, 24)
-    headers = [struct.unpack_from(">III", log, 4096 * block) for block in range(1, 30)]
-    return start > 512 and any(magic == 0xC03B3998 and tid > sequence for magic, _, tid in headers)
 
 
 def used_mib(image):

@@ -51,7 +51,7 @@ static const char *state_of(const struct finding *finding)
     if (state & EXT2_ERROR_FS)
         return "has errors; run e2fsck";
     if (finding->has_fast_commits)
-        return "has fast commits, which a mount has e2fsck replay";
+        return "has fast commits, which a mount replays";
     if (finding->verdict.needs_replay)
         return "has a journal to replay, which a mount does";
     return state & EXT2_VALID_FS ? "clean" : "not cleanly unmounted; run e2fsck";

@@ -57,7 +57,7 @@ packages_for() {
 		build) echo meson ninja-build gcc libc6-dev pkg-config libfuse3-dev fuse3 liburing-dev \
 			libnvme-dev libext2fs-dev libisal-dev libbsd-dev libmd-dev libblkid-dev e2fsprogs ;;
 		workload) echo git sqlite3 fio attr acl ;;
-		callers) echo fdisk fuse-overlayfs rsync ;;
+		callers) echo fdisk fuse-overlayfs rsync strace ;;
 		guest) echo qemu-system-x86 busybox-static cpio kmod xz-utils dmsetup ;;
 		suites) echo libacl1-dev ca-certificates ;;
 		# Debian 12's cargo is too old; its current one has another name.

@@ -1,0 +1,71 @@
+/* Reading Linux's fast commits, and putting a whole transaction in their place. */
+#include "format/fast_commit.h"
+#include "journal/internal.h"
+#include "lbio_uring/overlay.h"
+
+int fast_commits_read(struct journal *journal, uint32_t sequence, struct fast_commits *found)
+{
+    const struct jbd2_super *super = &journal->super;
+    struct fast_scan scan = {.sequence = sequence};
+    uint8_t *block = must_alloc_aligned(super->block_bytes, super->block_bytes);
+    size_t capacity = 0;
+    int err = 0;
+    for (uint32_t at = jbd2_fast_commit_position(super); at < super->file_end; at++) {
+        err = device_read(journal->device, log_offset(journal, at), block, super->block_bytes);
+        if (err || !fast_scan_block(&scan, block, super->block_bytes))
+            break;
+        found->blocks = grow_array(found->blocks, &capacity, scan.blocks, super->block_bytes);
+        memcpy(found->blocks + (scan.blocks - 1) * super->block_bytes, block, super->block_bytes);
+    }
+    found->block_count = scan.whole_blocks;
+    free(block);
+    return err;
+}
+
+/* A frozen copy that is not the cache's, since there may be more of them than the cache holds. */
+struct loose_copy {
+    struct frozen frozen;
+    struct page page;
+};
+
+static struct frozen *freeze_block(const struct journal *journal, struct overlay *changes,
+                                   uint64_t offset)
+{
+    uint32_t block_bytes = journal->super.block_bytes;
+    struct loose_copy *copy = must_zalloc(sizeof(*copy));
+    copy->page.data = must_alloc_aligned(block_bytes, block_bytes);
+    overlay_read(changes, offset, copy->page.data, block_bytes);
+    copy->frozen.pblk = offset / block_bytes;
+    copy->frozen.copy = &copy->page;
+    copy->frozen.is_escaped = jbd2_escape(copy->page.data);
+    return &copy->frozen;
+}
+
+int journal_supersede_fast_commits(struct journal *journal, struct cache *cache,
+                                   struct overlay *changes)
+{
+    journal->cache = cache;
+    journal->config.mode = COMMIT_SERIAL;
+    struct commit commit = {
+        .journal = journal,
+        .transaction = transaction_create(journal->super.sequence),
+        .position = journal->super.start,
+    };
+    size_t capacity = 0;
+    for (uint64_t offset = 0; overlay_seek(changes, &offset);
+         offset += journal->super.block_bytes) {
+        commit.frozen =
+            grow_array(commit.frozen, &capacity, commit.frozen_count + 1, sizeof(*commit.frozen));
+        commit.frozen[commit.frozen_count++] = freeze_block(journal, changes, offset);
+    }
+    bool fits = commit.position + record_blocks(&commit) < journal->super.end;
+    int err = fits ? record_write(&commit) : -EFBIG;
+
+    for (size_t i = 0; i < commit.frozen_count; i++) {
+        free(commit.frozen[i]->copy->data);
+        free(commit.frozen[i]);
+    }
+    free(commit.frozen);
+    transaction_destroy(journal, commit.transaction);
+    return err;
+}

@@ -1,0 +1,342 @@
+"""Journals with room for Linux's fast commits, and the replay of those."""
+
+import itertools
+import json
+import os
+import signal
+import struct
+import subprocess
+from contextlib import ExitStack
+from typing import NamedTuple
+
+import pytest
+
+from harness import tree
+from harness.calls import assert_holds, fsync_path, link_descriptor, noise, opened
+from harness.fast_work import FastWork
+from harness.host import AIOSCTL, AIOSFS, MIB, run
+
+ROOMY_JOURNAL = ["-J", "size=8,fast_commit_size=2048"]
+SMALL_GROUPS = ["-g", 4096, "-N", 256]
+
+
+def has_fast_commits(image):
+    return "fast commits" in json.loads(run(AIOSCTL, "probe", image, "--json").stdout)["state"]
+
+
+def with_fast_commits(lab, features="fast_commit"):
+    image = lab.image(features=features)
+    with lab.kernel(image, "commit=600") as root:
+        (root / "file").write_bytes(b"first")
+        run("sync", "-f", root)
+        with opened(root / "file", os.O_WRONLY | os.O_APPEND) as fd:
+            os.write(fd, noise(9000))
+            os.fsync(fd)
+        dirty = image.copy("dirty")
+    assert has_fast_commits(dirty)
+    return dirty
+
+
+@pytest.mark.parametrize("kind", ["image", "device"])
+def test_fast_commits_are_replayed(lab, kind):
+    image = with_fast_commits(lab)
+    source = lab.loop(image) if kind == "device" else image
+    before = image.digest()
+    for options in ("ro", "rw"):
+        assert image.digest() == before
+        mount = lab.mount(source, options)
+        assert_holds(mount.root / "file", b"first" + noise(9000))
+        mount.unmount()
+        assert mount.log() == ""
+    image.assert_clean()
+
+
+def without_directory_times(snapshot):
+    """Fast commits hold neither those nor a directory's size."""
+    return {
+        name: {key: value for key, value in facts.items() if key not in ("size", "mtime", "ctime")}
+        if facts["mode"].startswith("d")
+        else facts
+        for name, facts in snapshot.items()
+    }
+
+
+def assert_recovers(lab, dirty, expected, *, writable=True, at_least=1):
+    expected = without_directory_times(expected)
+    assert has_fast_commits(dirty)
+    before = dirty.digest()
+    for options in ("ro", "rw") if writable else ("ro",):
+        assert dirty.digest() == before
+        mount = lab.mount(dirty, options)
+        assert mount.counters()["replayed_fast_commits"] >= at_least
+        tree.assert_same(expected, tree.snapshot(mount.root), options)
+        mount.unmount()
+        assert mount.log() == ""
+    if writable:
+        dirty.assert_clean()
+        tree.assert_same(expected, lab.kernel_snapshot(dirty), "the kernel, afterwards")
+
+
+class Format(NamedTuple):
+    features: str = ""
+    block: int = 4096
+    options: str = "data=ordered"
+    writable: bool = True
+    least_fast_commits: int = 30  # with some features Linux often falls back to a transaction
+
+
+FORMATS = {
+    "default": Format(),
+    "1k": Format(block=1024),
+    "writeback": Format(options="data=writeback"),
+    "no checksums": Format(",^metadata_csum,uninit_bg,^64bit"),
+    "inline": Format(",inline_data,orphan_file", least_fast_commits=1),
+    "indirect": Format(",^extent,^64bit", least_fast_commits=1),
+    "read-only": Format(",ea_inode", writable=False),
+}
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("AIOSFS_FAST_COMMIT_SEEDS", 3))))
+@pytest.mark.parametrize("name", FORMATS)
+def test_all_that_linux_synced_is_there(lab, name, seed):
+    """With small groups and used inode tables, so that the work spills into uninitialised ones."""
+    form = FORMATS[name]
+    mke2fs = SMALL_GROUPS + ROOMY_JOURNAL
+    features = "fast_commit" + form.features
+    image = lab.image(96 * MIB, block=form.block, features=features, mke2fs=mke2fs, garbage=True)
+    with lab.kernel(image, f"commit=600,{form.options}") as root:
+        work = FastWork(
+            root, seed, has_extents=name != "indirect", has_inline_data=name == "inline"
+        )
+        work.run(30)
+        run("sync", "-f", root)
+        work.run(150)
+        work.finish()
+        dirty = image.copy("dirty")
+    expected = lab.kernel_snapshot(image)
+    assert_recovers(lab, dirty, expected, writable=form.writable, at_least=form.least_fast_commits)
+
+
+def crashed_after(lab, prepare, work, mke2fs=()):
+    """`prepare` goes into a whole transaction, and `work` into fast commits."""
+    image = lab.image(features="fast_commit,orphan_file", mke2fs=[*ROOMY_JOURNAL, *mke2fs])
+    with lab.kernel(image, "commit=600") as root, ExitStack() as held:
+        (root / "file").write_bytes(b"first")
+        prepared = prepare(root, held)
+        run("sync", "-f", root)
+        work(root, prepared)
+        with opened(root / "file", os.O_WRONLY | os.O_APPEND) as fd:
+            os.write(fd, noise(9000))
+            os.fsync(fd)
+        dirty = image.copy("dirty")
+    return dirty, lab.kernel_snapshot(image)
+
+
+def create_many(root, _):
+    for number in range(120):
+        (root / f"{number:0100}").write_bytes(noise(9000, number))
+        fsync_path(root / f"{number:0100}")
+
+
+def with_many_creates(lab):
+    """They outgrow their directory's block, and their group's inodes."""
+    return crashed_after(lab, lambda *_: None, create_many, SMALL_GROUPS)
+
+
+def test_new_files_leave_the_replayed_ones_alone(lab):
+    dirty, expected = with_many_creates(lab)
+    mount = lab.mount(dirty)
+    assert mount.counters()["replayed_fast_commits"] >= 120
+    for number in range(100):
+        (mount.root / f"new{number}").write_bytes(noise(9000, -number))
+    lab.verify(mount)
+    found = lab.kernel_snapshot(dirty)
+    del expected["."]
+    tree.assert_same(expected, {name: found.get(name, {}) for name in expected}, "the old files")
+
+
+def open_nameless(root, held):
+    fd = held.enter_context(opened(root, os.O_TMPFILE | os.O_RDWR))
+    os.write(fd, noise(50_000))
+    os.fsync(fd)
+    return fd
+
+
+def test_an_orphan_that_got_a_name_is_kept_and_one_without_is_not(lab):
+    dirty, expected = crashed_after(
+        lab,
+        lambda root, held: [open_nameless(root, held) for _ in range(2)],
+        lambda root, fds: link_descriptor(fds[0], root / "named"),
+    )
+    assert "./named" in expected
+    assert_recovers(lab, dirty, expected)
+
+
+def test_a_new_file_with_the_number_of_an_orphan(lab):
+    def prepare(root, held):
+        orphan = held.enter_context(ExitStack())
+        return orphan, os.fstat(open_nameless(root, orphan)).st_ino
+
+    def work(root, prepared):
+        orphan, ino = prepared
+        orphan.close()
+        (root / "new").write_bytes(noise(9000, 1))
+        fsync_path(root / "new")
+        assert (root / "new").stat().st_ino == ino
+
+    assert_recovers(lab, *crashed_after(lab, prepare, work))
+
+
+def test_a_temporary_file_that_is_made_and_named_at_once(lab):
+    def work(root, _):
+        with opened(root, os.O_TMPFILE | os.O_RDWR) as fd:
+            os.write(fd, noise(50_000))
+            link_descriptor(fd, root / "named")
+            os.fsync(fd)
+
+    assert_recovers(lab, *crashed_after(lab, lambda *_: None, work))
+
+
+def test_a_kill_at_any_write_of_the_replay_leaves_all_for_the_next(lab):
+    dirty, expected = with_many_creates(lab)
+    expected = without_directory_times(expected)
+    kills_after_commit = 0
+    for number in itertools.count(1):
+        cut = dirty.copy("cut")
+        kill = f"inject=pwritev2:signal=KILL:when={number}"
+        options = ["-f", "-o", "backend=sync,workers=1"]
+        strace = ["strace", "-f", "-o", os.devnull, "-e", kill]
+        result = run(*strace, AIOSFS, cut, lab.new_folder(), *options, check=False, timeout=30)
+        assert result.returncode == -signal.SIGKILL, result.stderr
+        kills_after_commit += not has_fast_commits(cut)
+        with lab.kernel(cut.copy("for-the-kernel")) as root:
+            found = tree.snapshot(root)
+        for name, facts in expected.items():
+            assert found[name].get("content") == facts.get("content"), (number, name)
+        mount = lab.mount(cut)
+        tree.assert_same(expected, tree.snapshot(mount.root), f"killed at write {number}")
+        mount.unmount()
+        cut.assert_clean()
+        if kills_after_commit == 3:
+            break
+    assert number > 6
+
+
+def fast_commit_offset(image, index):
+    """Of that block among those that Linux leaves for them."""
+    header = image.header()
+    lblk = int(header["Total journal blocks"]) - int(header["Fast commit length"]) + 1 + index
+    return int(image.debugfs(f"bmap <8> {lblk}").split()[-1]) * 4096
+
+
+def test_a_torn_last_one_is_left_out(lab):
+    dirty, _ = crashed_after(
+        lab, lambda *_: None, lambda root, _: (root / "new").touch() or fsync_path(root / "new")
+    )
+    dirty.flip(fast_commit_offset(dirty, 1) + 10)
+    mount = lab.mount(dirty)
+    assert_holds(mount.root / "file", b"first")
+    assert_holds(mount.root / "new", b"")
+    lab.verify(mount)
+
+
+@pytest.mark.parametrize("options", ["ro", "rw"])
+def test_a_replay_that_fails_leaves_them_whole(lab, options):
+    """The block of lost+found is in no whole transaction, so the damage stays."""
+
+    def work(root, _):
+        create_many(root, None)
+        create_many(root / "lost+found", None)
+
+    dirty, expected = crashed_after(lab, lambda *_: None, work)
+    offset = dirty.extents("lost+found")[0].pblk * 4096 + 500
+    dirty.flip(offset)
+    result = run(AIOSFS, dirty, lab.new_folder(), "-o", options, check=False)
+    assert result.returncode == 32
+    assert "checksum" in result.stderr
+    assert "once with Linux" in result.stderr
+    dirty.flip(offset)
+    assert_recovers(lab, dirty, expected)
+
+
+def test_under_bigalloc_they_are_left_to_linux(lab):
+    image = with_fast_commits(lab, "fast_commit,bigalloc")
+    before = image.digest()
+    message = lab.refusal(image, "-o", "ro")
+    assert all(word in message for word in ("bigalloc", "Linux", "ro,norecovery")), message
+    lab.mount(image, "ro,norecovery").unmount()
+    assert image.digest() == before
+
+
+def test_a_journal_with_room_for_fast_commits_but_none(lab):
+    image = lab.image(features="fast_commit")
+    with lab.kernel(image) as root:
+        (root / "file").write_bytes(b"data")
+        run("sync", "-f", root)
+        dirty = image.copy("dirty")
+    mount = lab.mount(dirty)
+    assert mount.counters()["replayed_transactions"] > 0
+    assert_holds(mount.root / "file", b"data")
+    lab.verify(mount)
+
+
+def test_the_log_stays_out_of_the_room_for_fast_commits(lab):
+    """Linux takes the last 16 of these 1040 blocks, and aborts if our log ends among them."""
+    image = lab.image(features="fast_commit", block=4096, mke2fs=["-J", "size=4"])
+    mount = lab.mount(image, "commit=600")
+    with opened(mount.root / "file", os.O_WRONLY | os.O_CREAT) as fd:
+        while (logged := mount.counters()["log_blocks"]) < 1026:
+            for _ in range(1 if logged > 800 else 20):
+                os.write(fd, b"x")
+                os.fsync(fd)
+        size = os.fstat(fd).st_size
+    mount.crash()
+    with lab.kernel(image) as root:
+        assert_holds(root / "file", b"x" * size)
+        for number in range(10):
+            (root / str(number)).mkdir()
+            run("sync", "-f", root)
+    image.assert_clean()
+
+
+def test_transactions_fit_beside_a_large_room_for_fast_commits(lab):
+    journal = ["-J", "size=4,fast_commit_size=32768"]
+    image = lab.image(256 * MIB, features="fast_commit", block=4096, mke2fs=journal)
+    mount = lab.mount(image, "data=journal")
+    (mount.root / "file").write_bytes(noise(24 * MIB))
+    lab.verify(mount)
+
+
+@pytest.mark.parametrize("options", ["ro", "rw"])
+def test_fast_commits_behind_a_log_that_has_wrapped(lab, options):
+    """Left to itself, e2fsck 1.47.0 drops all that follows the wrap."""
+    image = lab.image(features="fast_commit", block=4096, mke2fs=["-J", "size=4"])
+    with lab.kernel(image, "commit=600") as root:
+        (root / "file").touch()
+        for count in range(1, 1000):
+            (root / str(count)).mkdir()
+            run("sync", "-f", root)
+            if count > 50 and log_has_wrapped(image):
+                break
+        with opened(root / "file", os.O_WRONLY) as fd:
+            os.write(fd, noise(9000))
+            os.fsync(fd)
+        dirty = image.copy("dirty")
+    assert log_has_wrapped(dirty)
+    assert has_fast_commits(dirty)
+    mount = lab.mount(dirty, options)
+    assert (mount.root / str(count)).is_dir()
+    assert_holds(mount.root / "file", noise(9000))
+    mount.unmount()
+    if options == "rw":
+        dirty.assert_clean()
+
+
+def log_has_wrapped(image):
+    """Its second half holds the tail, and a newer transaction begins in the first few blocks."""
+    log = subprocess.run(
+        ["debugfs", "-nR", "cat <8>", image], capture_output=True, check=True
+    ).stdout
+    sequence, start = struct.unpack_from(">II", log, 24)
+    headers = [struct.unpack_from(">III", log, 4096 * block) for block in range(1, 30)]
+    return start > 512 and any(magic == 0xC03B3998 and tid > sequence for magic, _, tid in headers)
