@@ -96,7 +96,7 @@ int inode_number_allocate(struct handle *handle, struct volume *volume, uint32_t
         if (err == -ENOSPC)
             continue;
         /* A failed read ends the search: one more, after a change, would abort the journal. */
-        if (!err || !volume->groups[number].has_lost_inodes)
+        if (!err || !volume->groups[number].has_lost_inodes || !volume->continues_after_damage)
             return err;
         failure = err;
     }

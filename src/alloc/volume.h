@@ -83,6 +83,7 @@ struct volume {
 
     bool needs_check; /* it had errors, or no journal and no clean unmount, before this mount */
     atomic_bool is_damaged;
+    bool continues_after_damage; /* new changes are still taken then */
     void (*on_damage)(void *context);
     void *context;
 };

@@ -246,6 +246,7 @@ static int start_writing(struct fs *fs)
     if (err)
         return err;
     volume->journal = fs->journal;
+    volume->continues_after_damage = fs->config.errors == ERRORS_CONTINUE;
     volume->on_damage = housekeeper_alert;
     volume->context = fs;
     struct data_policy policy = {
@@ -354,7 +355,7 @@ struct inode *fs_root(struct fs *fs)
 bool fs_is_read_only(const struct fs *fs)
 {
     return !fs->volume.journal || journal_is_aborted(fs->journal) ||
-           (fs->volume.is_damaged && fs->config.errors != ERRORS_CONTINUE);
+           (fs->volume.is_damaged && !fs->volume.continues_after_damage);
 }
 
 bool fs_has_lost_data(const struct fs *fs)

@@ -173,3 +173,17 @@ def test_a_bitmap_that_cannot_be_read_for_a_while_is_not_given_up(lab):
     (mount.root / "folder").mkdir()
     mount.unmount()
     image.assert_clean()
+
+
+@pytest.mark.parametrize("kinds", [["Inode"], ["Inode", "Block"]])
+def test_a_create_that_turns_the_mount_read_only_makes_nothing(lab, image, kinds):
+    for kind in kinds:
+        break_checksum(image, kind)
+    mount = lab.mount(image, "errors=remount-ro")
+    with opened(mount.root / "old", os.O_WRONLY) as fd:
+        os.write(fd, b"accepted")
+        with fails_with(errno.EBADMSG):
+            (mount.root / "new").touch()
+        os.fsync(fd)
+    assert not (mount.root / "new").exists()
+    stop(mount)
