@@ -11,7 +11,8 @@ static int check_open(const struct fs *fs, const struct inode *inode, int flags,
         return -ENOKEY;
     if (!can_write)
         return 0;
-    if (fs_is_read_only(fs))
+    /* The create that came before may have met damage, and still have made the file. */
+    if (fs_is_read_only(fs) && !(flags & O_CREAT))
         return -EROFS;
     bool only_appends = flags & O_APPEND;
     return has_flags(inode, EXT2_IMMUTABLE_FL | (only_appends ? 0 : EXT2_APPEND_FL)) ? -EPERM : 0;

@@ -187,3 +187,16 @@ def test_a_create_that_turns_the_mount_read_only_makes_nothing(lab, image, kinds
         os.fsync(fd)
     assert not (mount.root / "new").exists()
     stop(mount)
+
+
+def test_a_create_that_succeeds_despite_damage_says_so(lab, image):
+    """The name needs a new block, which another group gives."""
+    with lab.kernel(image) as root:
+        for number in range(BLOCK // 208):
+            (root / f"{number:0200}").touch()
+    break_checksum(image, "Block")
+    mount = lab.mount(image, "errors=remount-ro")
+    with opened(mount.root / ("n" * 200)) as fd, fails_with(errno.EROFS):
+        os.write(fd, b"refused")
+    assert (mount.root / ("n" * 200)).exists()
+    stop(mount)
