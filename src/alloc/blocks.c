@@ -264,8 +264,7 @@ int blocks_claim(struct handle *handle, struct volume *volume, uint64_t pblk, ui
     pthread_mutex_lock(&group->mutex);
     if (bitmap_find(bitmap->data, NULL, start, start + *count, true) < start + *count) {
         pthread_mutex_unlock(&group->mutex);
-        err = group_bitmap_damaged(volume, number, BITMAP_OF_BLOCKS,
-                                   "a fast commit takes blocks that it shows in use");
+        err = -EEXIST;
     } else {
         bitmap_fill(bitmap->data, start, *count, true);
         group->record.free_blocks -= *count;

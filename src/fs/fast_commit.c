@@ -3,11 +3,13 @@
 #include "base/log.h"
 #include "lbio_uring/overlay.h"
 
-#define ADVICE "mount it read-write once with Linux, or skip its journal with -o ro,norecovery"
+#define ADVICE                                                                                     \
+    "mount it read-write once with Linux and then run e2fsck -f, or skip its journal with -o "     \
+    "ro,norecovery"
 
 int fast_refuse(const struct fast_replay *replay, const char *problem)
 {
-    return log_failure(-EUCLEAN, "%s: the journal's fast commits are damaged (%s)",
+    return log_failure(-EUCLEAN, "%s: the journal's fast commits do not fit (%s)",
                        replay->fs->device->path, problem);
 }
 

@@ -17,6 +17,8 @@ struct fast_file {
     struct inode *inode;                   /* NULL while the number is free */
     const struct fast_record *description; /* its inode, in the fast commit being applied */
     const struct fast_record *born_at;     /* earlier records are about a former file */
+    const struct fast_record *found_name;  /* one that it had before its record was applied */
+    bool has_listed_spare;
 };
 
 struct fast_replay {

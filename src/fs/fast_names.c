@@ -29,13 +29,16 @@ static int link_and_count(struct handle *handle, struct inode *dir, struct name 
     return inode_store(handle, inode);
 }
 
-static int add_name(struct inode *dir, const struct fast_record *record, struct inode *inode)
+static int add_name(struct inode *dir, const struct fast_record *record, struct fast_file *file)
 {
+    struct inode *inode = file->inode;
     /* Linux moves a directory only in a whole transaction. */
     if (S_ISDIR(inode->type) && (record->tag != FAST_CREATE || inode->record.links > 0))
         return 0;
     uint32_t present;
     int err = dir_lookup(dir, record->name, &present);
+    if (!err && present == inode->ino)
+        file->found_name = record;
     if (err != -ENOENT)
         return err;
     struct handle handle;
@@ -80,6 +83,24 @@ static bool has_name(const struct fast_file *file)
     return file->inode && file->inode->record.links > 0;
 }
 
+/* Linux replays in place. If it was cut short, a name may be there that no link count includes. */
+static int check_found_name(struct fast_replay *replay, struct fast_file *file)
+{
+    const struct fast_record *record = file->found_name;
+    if (!record || has_name(file))
+        return 0;
+    file->found_name = NULL;
+    struct fast_file *parent;
+    int err = fast_file_get(replay, record->parent_ino, &parent);
+    if (err || !has_name(parent) || !S_ISDIR(parent->inode->type))
+        return err;
+    uint32_t present;
+    err = dir_lookup(parent->inode, record->name, &present);
+    if (!err && present == file->ino)
+        return fast_refuse(replay, "Linux has partly replayed them");
+    return err == -ENOENT ? 0 : err;
+}
+
 static int apply_name(struct fast_replay *replay, const struct fast_record *record)
 {
     struct fast_file *file;
@@ -93,8 +114,10 @@ static int apply_name(struct fast_replay *replay, const struct fast_record *reco
     if (err || !file->inode || !has_name(parent) || !S_ISDIR(parent->inode->type))
         return err;
     if (record->tag == FAST_UNLINK)
-        return remove_name(replay->fs, parent->inode, record->name, file->inode);
-    return add_name(parent->inode, record, file->inode);
+        err = remove_name(replay->fs, parent->inode, record->name, file->inode);
+    else
+        err = add_name(parent->inode, record, file);
+    return err ? err : check_found_name(replay, file);
 }
 
 static int note_description(struct fast_replay *replay, const struct fast_record *record,

@@ -5,10 +5,16 @@
  */
 #include "fs/fast_commit.h"
 
-/* A record's range, in a file that outlasts the replay. */
+/* A record's range, or spare blocks past the end, in a file that outlasts the replay. */
 struct change {
     struct inode *inode;
     struct extent range;
+};
+
+struct changes {
+    struct change *list;
+    size_t count;
+    size_t capacity;
 };
 
 typedef int change_step(struct handle *handle, struct change *change);
@@ -26,21 +32,57 @@ int fast_set_ranges_aside(struct fast_replay *replay)
     return 0;
 }
 
-static int list_changes(struct fast_replay *replay, struct change *changes, size_t *count)
+/* The first block past the file's contents. Verity keeps its tree there. */
+static uint32_t first_spare(const struct inode *inode)
 {
-    for (size_t i = 0; i < replay->count; i++) {
-        const struct fast_record *record = &replay->records[i];
-        if (record->range.length == 0)
-            continue;
-        struct fast_file *file;
-        int err = fast_file_get(replay, record->ino, &file);
+    uint64_t blocks = div_round_up(inode->size, inode->volume->geometry.block_bytes);
+    return has_flags(inode, EXT4_VERITY_FL) ? LBLK_END : min_u64(blocks, LBLK_END);
+}
+
+static void add_change(struct changes *changes, struct inode *inode, struct extent range)
+{
+    changes->list =
+        grow_array(changes->list, &changes->capacity, changes->count + 1, sizeof(*changes->list));
+    changes->list[changes->count++] = (struct change){inode, range};
+}
+
+static int list_spare_blocks(struct changes *changes, struct inode *inode)
+{
+    struct extent run;
+    for (uint32_t lblk = first_spare(inode); lblk < LBLK_END; lblk += run.length) {
+        int err = map_lookup(&inode->map, lblk, &run);
         if (err)
             return err;
-        struct inode *inode = file->inode;
-        if (inode && record >= file->born_at && S_ISREG(inode->type) && inode->map.kind != MAP_NONE)
-            changes[(*count)++] = (struct change){inode, record->range};
+        if (run.state != EXTENT_HOLE)
+            add_change(changes, inode, run);
     }
     return 0;
+}
+
+static int list_change(struct changes *changes, struct fast_file *file,
+                       const struct fast_record *record)
+{
+    struct inode *inode = file->inode;
+    if (!inode || record < file->born_at || !S_ISREG(inode->type) || inode->map.kind == MAP_NONE)
+        return 0;
+    int err = file->has_listed_spare ? 0 : list_spare_blocks(changes, inode);
+    file->has_listed_spare = true;
+    if (record->range.length > 0)
+        add_change(changes, inode, record->range);
+    return err;
+}
+
+static int list_changes(struct fast_replay *replay, struct changes *changes)
+{
+    int err = 0;
+    for (size_t i = 0; !err && i < replay->count; i++) {
+        const struct fast_record *record = &replay->records[i];
+        struct fast_file *file;
+        if ((record->range.length > 0 || record->tag == FAST_INODE) &&
+            !(err = fast_file_get(replay, record->ino, &file)))
+            err = list_change(changes, file, record);
+    }
+    return err;
 }
 
 static int give_up(struct handle *handle, struct change *change)
@@ -59,28 +101,59 @@ static int place(struct handle *handle, struct change *change)
     return err;
 }
 
-static int claim(struct handle *handle, struct change *change)
+/* Claims a first part of `*run`, and shortens it to that. */
+typedef int run_claimer(struct handle *handle, struct inode *inode, struct extent *run);
+
+static int claim_runs(struct handle *handle, struct inode *inode, uint32_t first, uint32_t end,
+                      run_claimer *claim)
 {
-    uint32_t end = extent_end(&change->range);
     struct extent run;
-    for (uint32_t lblk = change->range.lblk; lblk < end; lblk += run.length) {
-        int err = journal_renew(handle, BLOCK_ALLOC_CREDITS + INODE_STORE_CREDITS);
+    for (uint32_t lblk = first; lblk < end; lblk += run.length) {
+        int err = inode_renew(handle, inode, BLOCK_ALLOC_CREDITS);
         if (!err)
-            err = map_lookup(&change->inode->map, lblk, &run);
+            err = map_lookup(&inode->map, lblk, &run);
         if (err)
             return err;
         run.length = min_u64(run.length, end - lblk);
-        if (run.state != EXTENT_HOLE &&
-            (err = blocks_claim(handle, change->inode->volume, run.pblk, &run.length)))
+        if (run.state != EXTENT_HOLE && (err = claim(handle, inode, &run)))
             return err;
     }
     return 0;
 }
 
-static int take_step(change_step *step, struct change *changes, size_t count)
+static int claim_run(struct handle *handle, struct inode *inode, struct extent *run)
+{
+    return blocks_claim(handle, inode->volume, run->pblk, &run->length);
+}
+
+/*
+ * Written ones belong to an O_DIRECT write that had not ended. Those that another file has were
+ * freed by a truncation to the same size, of which Linux records nothing.
+ */
+static int claim_or_drop_run(struct handle *handle, struct inode *inode, struct extent *run)
+{
+    int err = run->state == EXTENT_UNWRITTEN ? claim_run(handle, inode, run) : -EEXIST;
+    struct change hole = {inode, {run->lblk, run->length, 0, EXTENT_HOLE}};
+    return err == -EEXIST ? place(handle, &hole) : err;
+}
+
+static int claim_contents(struct handle *handle, struct change *change)
+{
+    uint32_t end = min_u64(extent_end(&change->range), first_spare(change->inode));
+    return claim_runs(handle, change->inode, change->range.lblk, end, claim_run);
+}
+
+static int claim_spare(struct handle *handle, struct change *change)
+{
+    uint32_t first = max_u64(change->range.lblk, first_spare(change->inode));
+    return claim_runs(handle, change->inode, first, extent_end(&change->range), claim_or_drop_run);
+}
+
+static int take_step(change_step *step, const struct changes *changes)
 {
     int err = 0;
-    for (struct change *change = changes; !err && change < changes + count; change++) {
+    for (size_t i = 0; !err && i < changes->count; i++) {
+        struct change *change = &changes->list[i];
         struct handle handle;
         err = journal_start(change->inode->volume->journal, 2 * MAP_STEP_CREDITS, &handle);
         if (!err)
@@ -97,33 +170,39 @@ static int compare_changes(const void *left, const void *right)
                        join_halves(b->range.lblk, b->inode->ino));
 }
 
-/* Returns how many are left, of which no two overlap. Only their place in the file still holds. */
-static size_t merge_changes(struct change *changes, size_t count)
+/* Afterwards no two overlap, and only their place in the file still holds. */
+static void merge_changes(struct changes *changes)
 {
-    qsort(changes, count, sizeof(*changes), compare_changes);
-    size_t kept = 0;
-    for (const struct change *change = changes; change < changes + count; change++) {
-        struct change *last = kept > 0 ? &changes[kept - 1] : NULL;
-        if (last && last->inode == change->inode && change->range.lblk <= extent_end(&last->range))
+    struct change *list = changes->list;
+    qsort(list, changes->count, sizeof(*list), compare_changes);
+    struct change *last = list;
+    for (const struct change *change = list + 1; change < list + changes->count; change++) {
+        if (last->inode == change->inode && change->range.lblk <= extent_end(&last->range))
             last->range.length =
                 max_u64(extent_end(&last->range), extent_end(&change->range)) - last->range.lblk;
         else
-            changes[kept++] = *change;
+            *++last = *change;
     }
-    return kept;
+    changes->count = last + 1 - list;
+}
+
+static int apply_changes(struct changes *changes)
+{
+    int err = take_step(give_up, changes);
+    if (!err)
+        err = take_step(place, changes);
+    merge_changes(changes);
+    if (!err)
+        err = take_step(claim_contents, changes);
+    return err ? err : take_step(claim_spare, changes);
 }
 
 int fast_apply_ranges(struct fast_replay *replay)
 {
-    struct change *changes = must_alloc(replay->count * sizeof(*changes));
-    size_t count = 0;
-    int err = list_changes(replay, changes, &count);
-    if (!err)
-        err = take_step(give_up, changes, count);
-    if (!err)
-        err = take_step(place, changes, count);
-    if (!err)
-        err = take_step(claim, changes, merge_changes(changes, count));
-    free(changes);
-    return err;
+    struct changes changes = {0};
+    int err = list_changes(replay, &changes);
+    if (!err && changes.count > 0)
+        err = apply_changes(&changes);
+    free(changes.list);
+    return err == -EEXIST ? fast_refuse(replay, "they give a file blocks that are in use") : err;
 }

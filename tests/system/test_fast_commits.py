@@ -12,10 +12,19 @@ from typing import NamedTuple
 import pytest
 
 from harness import tree
-from harness.calls import assert_holds, fsync_path, link_descriptor, noise, opened
+from harness.calls import (
+    KEEP_SIZE,
+    assert_holds,
+    fallocate,
+    fsync_path,
+    link_descriptor,
+    noise,
+    opened,
+)
 from harness.fast_work import FastWork
 from harness.host import AIOSCTL, AIOSFS, MIB, run
 
+TAG_INODE, TAG_TAIL = 6, 8
 ROOMY_JOURNAL = ["-J", "size=8,fast_commit_size=2048"]
 SMALL_GROUPS = ["-g", 4096, "-N", 256]
 
@@ -227,6 +236,90 @@ def fast_commit_offset(image, index):
     header = image.header()
     lblk = int(header["Total journal blocks"]) - int(header["Fast commit length"]) + 1 + index
     return int(image.debugfs(f"bmap <8> {lblk}").split()[-1]) * 4096
+
+
+def crc32c(data):
+    crc = 0
+    for byte in data:
+        crc ^= byte
+        for _ in range(8):
+            crc = crc >> 1 ^ 0x82F63B78 * (crc & 1)
+    return crc
+
+
+def record_size(image, size):
+    """Of the file in the first fast commit."""
+    offset = fast_commit_offset(image, 0)
+    block, at = bytearray(image.read(offset, 4096)), 0
+    while (header := struct.unpack_from("<HH", block, at))[0] != TAG_TAIL:
+        if header[0] == TAG_INODE:
+            struct.pack_into("<I", block, at + 12, size)
+        at += 4 + header[1]
+    struct.pack_into("<I", block, at + 8, crc32c(block[: at + 8]))
+    image.write(offset, block)
+
+
+def test_blocks_of_an_unfinished_write_are_dropped(lab):
+    """Linux records them with the old size, if another fsync comes during an O_DIRECT append."""
+    dirty, _ = crashed_after(lab, lambda *_: None, lambda *_: None)
+    record_size(dirty, 4096)
+    mount = lab.mount(dirty)
+    assert mount.counters()["replayed_fast_commits"] == 1
+    os.truncate(mount.root / "file", 9005)
+    assert_holds(mount.root / "file", (b"first" + noise(9000))[:4096].ljust(9005, b"\0"))
+    lab.verify(mount)
+
+
+@pytest.mark.parametrize("is_in_transaction", [False, True])
+def test_spare_blocks_that_another_file_has_taken(lab, is_in_transaction):
+    """Linux records nothing of a truncation to the same size."""
+    image = lab.image(features="fast_commit", block=4096, mke2fs=ROOMY_JOURNAL)
+    with lab.kernel(image, "commit=600,data=writeback") as root, opened(root / "file") as fd:
+        run("sync", "-f", root)
+        fallocate(fd, KEEP_SIZE, 0, 30 * MIB)
+        os.write(fd, noise(9000))
+        os.fsync(fd)
+        if is_in_transaction:
+            run("sync", "-f", root)
+        os.ftruncate(fd, 9000)
+        os.fsync(fd)
+        (root / "taker").write_bytes(noise(30 * MIB, 1))
+        fsync_path(root / "taker")
+        dirty = image.copy("dirty")
+    assert has_fast_commits(dirty)
+    mount = lab.mount(dirty)
+    assert_holds(mount.root / "file", noise(9000))
+    assert_holds(mount.root / "taker", noise(30 * MIB, 1))
+    lab.verify(mount)
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        lambda root: (root / "to/new").touch(),
+        lambda root: (root / "from/old").rename(root / "to/new"),
+    ],
+    ids=["create", "rename"],
+)
+def test_a_replay_that_linux_has_begun_is_left_to_it(lab, work):
+    """Linux replays in place. Here it has got as far as the new name."""
+    image = lab.image(features="fast_commit", block=4096)
+    with lab.kernel(image) as root:
+        (root / "from").mkdir()
+        (root / "to").mkdir()
+        (root / "from/old").write_bytes(noise(9000, 1))
+    with lab.kernel(image, "commit=600") as root:
+        (root / "file").touch()
+        run("sync", "-f", root)
+        work(root)
+        fsync_path(root / "to/new")
+        dirty = image.copy("dirty")
+    offset = image.extents("to")[0].pblk * 4096
+    dirty.write(offset, image.read(offset, 4096))
+    result = run(AIOSFS, dirty, lab.new_folder(), check=False)
+    assert result.returncode == 32
+    assert "partly replayed" in result.stderr
+    assert has_fast_commits(dirty)
 
 
 def test_a_torn_last_one_is_left_out(lab):

@@ -78,7 +78,7 @@ def test_damage_gets_past_the_checksums_to_the_check_behind(mode, patch, complai
         ("fast:4 0 2 77", "an unknown kind of record"),
         ("fast:2 12 1 47", "no file can have one of the names"),
         ("fast:2 8 4 7", "no file can have one of the inode numbers"),
-        ("fast:12 16 4 block@entry:/file", "takes blocks that it shows in use"),
+        ("fast:12 16 4 block@entry:/file", "blocks that are in use"),
     ],
 )
 def test_damaged_fast_commits_are_refused(patch, complaint):
