@@ -83,6 +83,11 @@ static bool has_name(const struct fast_file *file)
     return file->inode && file->inode->record.links > 0;
 }
 
+static bool can_hold_names(const struct fast_file *file)
+{
+    return has_name(file) && S_ISDIR(file->inode->type);
+}
+
 /* Linux replays in place. If it was cut short, a name may be there that no link count includes. */
 static int check_found_name(struct fast_replay *replay, struct fast_file *file)
 {
@@ -92,7 +97,7 @@ static int check_found_name(struct fast_replay *replay, struct fast_file *file)
     file->found_name = NULL;
     struct fast_file *parent;
     int err = fast_file_get(replay, record->parent_ino, &parent);
-    if (err || !has_name(parent) || !S_ISDIR(parent->inode->type))
+    if (err || !can_hold_names(parent))
         return err;
     uint32_t present;
     err = dir_lookup(parent->inode, record->name, &present);
@@ -111,7 +116,7 @@ static int apply_name(struct fast_replay *replay, const struct fast_record *reco
         err = fast_file_describe(replay, file);
     if (!err)
         err = fast_file_get(replay, record->parent_ino, &parent);
-    if (err || !file->inode || !has_name(parent) || !S_ISDIR(parent->inode->type))
+    if (err || !file->inode || !can_hold_names(parent))
         return err;
     if (record->tag == FAST_UNLINK)
         err = remove_name(replay->fs, parent->inode, record->name, file->inode);
