@@ -64,8 +64,9 @@ def test_stats_count_and_time_the_work(lab):
     mount.unmount()
 
 
-def test_json_escapes_the_source(lab):
-    mount = lab.mount(lab.image().copy('a "quoted" \\ name'))
+@pytest.mark.parametrize("name", ['a "quoted" \\ name', "one\ntwo\x1b[2J"])
+def test_json_escapes_the_source(lab, name):
+    mount = lab.mount(lab.image().copy(name))
     assert mount.stats()["source"] == str(mount.source)
     mount.unmount()
 

@@ -110,6 +110,10 @@ def test_a_missing_source(lab):
     assert "No such file" in lab.refusal(lab.folder / "absent")
 
 
+def test_a_name_cannot_forge_a_log_line_or_drive_a_terminal(lab):
+    assert "one?two?[2J?" in lab.refusal(lab.folder / "one\ntwo\x1b[2J\x7f")
+
+
 @pytest.mark.parametrize("make", [os.mkdir, os.mkfifo])
 def test_a_source_that_is_no_volume(lab, make):
     make(lab.folder / "odd")
