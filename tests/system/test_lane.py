@@ -108,16 +108,34 @@ def open_lanes(mount):
     return Path(f"/proc/{mount.pid}/maps").read_text().count("aiosfs-lane")
 
 
-def test_an_idle_lane_costs_nothing_and_comes_back(lab, transport):
+def resume_once_the_lane_has_closed(mount, child):
+    assert mount.counters()["lane_joins"] == 1
+    wait_until(lambda: open_lanes(mount) == 0, "the lane to close")
+    child.communicate(b"\n", timeout=60)
+    assert child.returncode == 0
+    assert mount.counters()["lane_joins"] > 1
+
+
+def test_an_idle_lane_costs_nothing(lab, transport):
+    """On a loaded machine this worker does not spin, so no read is sure to take the lane."""
     mount = cold_mount(lab, f"transport={transport}")
-    with client(mount, *CLIENT, "pause") as child:
-        assert open_lanes(mount) == 1
+    with client(mount, *CLIENT, "pause", "0") as child:
         before = cpu_ticks(mount.pid) + cpu_ticks(child.pid)
         time.sleep(0.5)
         assert cpu_ticks(mount.pid) + cpu_ticks(child.pid) - before <= 3
-        wait_until(lambda: open_lanes(mount) == 0, "the lane to close")
-        child.communicate(b"\n", timeout=60)
-    assert child.returncode == 0
+        resume_once_the_lane_has_closed(mount, child)
+
+
+def test_reads_come_back_on_a_new_lane(lab, transport):
+    mount = cold_mount(lab, f"lane=busy,transport={transport}")
+    with client(mount, *CLIENT, "pause", "30") as child:
+        resume_once_the_lane_has_closed(mount, child)
+
+
+def test_an_ordinary_read_wakes_the_lanes_worker(lab, transport):
+    mount = cold_mount(lab, f"workers=2,transport={transport}")
+    for cpu in sorted(os.sched_getaffinity(0))[:2]:
+        run(*CLIENT, "waking", cpu, cwd=mount.root)
 
 
 @pytest.mark.parametrize("number", [signal.SIGSTOP, signal.SIGKILL])

@@ -34,5 +34,14 @@ foreach name : [
   test(name, program, env: test_environment, timeout: 120)
 endforeach
 
+lane_choice = executable(
+  'test_lane_choice',
+  'test_lane_choice.c',
+  '../../tools/run/choice.c',
+  dependencies: support,
+  include_directories: '../../tools/run',
+)
+test('lane_choice', lane_choice)
+
 executable('nvme_slots', 'nvme_slots.c', dependencies: support)
 executable('planted_race', 'planted_race.c', dependencies: support)

@@ -20,6 +20,8 @@ enum {
     /* After so many ordinary reads in a row, the rests between looks begin, and double. */
     FIRST_RESTING_STREAK = 8,
     LONGEST_STREAK = FIRST_RESTING_STREAK + 8,
+    /* A worker that was woken would sleep again during a rest, so it gets so many looks first. */
+    WAKING_LOOKS = 4,
     /* Without cachestat(): so many cold samples in a row earn a read on the lane, and more double.
      */
     FIRST_COLD_STREAK = 3,
@@ -30,6 +32,7 @@ enum {
 struct habit {
     uint8_t rest;
     uint8_t ordinary_streak;
+    uint8_t waking_looks;
     uint8_t cold_streak;
     uint8_t credit;
     bool has_just_ridden;
@@ -54,6 +57,18 @@ static void note_ordinary(struct habit *habit, bool is_for_good)
     habit->ordinary_streak = streak = min_u64(streak, LONGEST_STREAK);
     if (streak > FIRST_RESTING_STREAK)
         habit->rest = (1U << (streak - FIRST_RESTING_STREAK)) - 1;
+}
+
+static void note_outcome(struct habit *habit, enum ride_outcome outcome)
+{
+    habit->has_just_ridden = outcome == RIDE_DELIVERED;
+    if (outcome == RIDE_UNWATCHED && ++habit->waking_looks < WAKING_LOOKS)
+        return;
+    habit->waking_looks = 0;
+    if (outcome == RIDE_DELIVERED)
+        habit->ordinary_streak = 0;
+    else
+        note_ordinary(habit, outcome == RIDE_REFUSED);
 }
 
 static uint32_t stream_key(int fd, uint64_t page)
@@ -180,11 +195,7 @@ static ssize_t choose_and_read(struct call call)
     enum ride_outcome outcome = pass == PASS_REFUSED ? RIDE_REFUSED : RIDE_DECLINED;
     if (pass == PASS_HELD)
         outcome = ride_lane(&ride, &result);
-    habit->has_just_ridden = outcome == RIDE_DELIVERED;
-    if (outcome == RIDE_DELIVERED)
-        habit->ordinary_streak = 0;
-    else
-        note_ordinary(habit, outcome == RIDE_REFUSED);
+    note_outcome(habit, outcome);
     return result;
 }
 

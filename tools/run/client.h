@@ -78,7 +78,8 @@ struct ride {
 enum ride_outcome {
     RIDE_DELIVERED,
     RIDE_DECLINED,
-    RIDE_REFUSED, /* and the next will be too */
+    RIDE_UNWATCHED, /* the ordinary read will wake the worker */
+    RIDE_REFUSED,   /* and the next will be too */
 };
 
 /* Sets `*result` if it has done the read, which it may have in the ordinary way. */

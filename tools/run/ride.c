@@ -121,7 +121,7 @@ enum ride_outcome ride_lane(const struct ride *ride, ssize_t *result)
         *result = (ssize_t)ride->bytes;
     else if (taken_end >= 0)
         *result = read_taken_range(ride, taken_end - (off_t)ride->bytes);
-    if (is_refused)
-        return RIDE_REFUSED;
+    if (!own)
+        return is_refused ? RIDE_REFUSED : RIDE_UNWATCHED;
     return is_delivered ? RIDE_DELIVERED : RIDE_DECLINED;
 }

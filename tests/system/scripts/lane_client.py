@@ -17,7 +17,8 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from harness import calls
 from harness.calls import fails_with, libc, opened
-from harness.lane import BLOCK, contents, counters, scattered
+from harness.host import wait_until
+from harness.lane import BLOCK, IS_WATCHED_AT, WANTS_WATCHING_AT, contents, counters, scattered
 
 SIZE = 8 << 20
 DIRECT = os.O_RDONLY | os.O_DIRECT
@@ -263,12 +264,29 @@ def as_a_stranger():
         read_at_random(warm, 2, 200)
 
 
-def pause():
+def pause(least):
     fd = os.open("1", DIRECT)
-    read_until_on_the_lane(fd, 1)
+    read_at_random(fd, 1, 3)
     print("reading", flush=True)
     sys.stdin.readline()
-    read_until_on_the_lane(fd, 1)
+    with taking_the_lane(int(least)):
+        read_at_random(fd, 1, seed=1)
+
+
+def waking(cpu):
+    os.sched_setaffinity(0, {int(cpu)})
+    fd = os.open("1", DIRECT)
+    read_at_random(fd, 1, 3)
+    maps = Path("/proc/self/maps").read_text().splitlines()
+    (start,) = [int(line.partition("-")[0], 16) for line in maps if "memfd:aiosfs-lane" in line]
+    is_watched = ctypes.c_uint32.from_address(start + IS_WATCHED_AT)
+    wants_watching = ctypes.c_uint32.from_address(start + WANTS_WATCHING_AT)
+    wait_until(lambda: not wants_watching and not is_watched, "the worker to sleep")
+    # With a bad buffer the ordinary read never reaches the daemon, so the wish stays to be seen.
+    assert libc.pread(fd, long(8), long(BLOCK), long(4 * BLOCK)) == -1
+    assert wants_watching
+    read_at_random(fd, 1, 1, seed=1)
+    wait_until(lambda: not wants_watching, "the worker to watch")
 
 
 def for_ever():
