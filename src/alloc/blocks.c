@@ -20,12 +20,18 @@ struct search {
     const struct block_request *request;
     uint32_t wanted;
     struct block_range given;
-    int error; /* from a group that had to be skipped */
+    int error;           /* from a group that could not be read */
+    bool has_met_damage; /* so `wanted` may count on blocks that are now lost */
 };
 
 static bool has_result(const struct search *search)
 {
     return search->given.end != 0;
+}
+
+static bool is_over(const struct search *search)
+{
+    return has_result(search) || search->has_met_damage;
 }
 
 /* The start of the first free run of `needed` blocks from `from` on, or `end`. */
@@ -81,6 +87,7 @@ static void try_group(struct search *search, uint32_t number, uint32_t needed)
     struct page *bitmap;
     int err = group_bitmap_get(volume, number, BITMAP_OF_BLOCKS, &bitmap);
     if (err) {
+        search->has_met_damage = group->has_lost_blocks;
         search->error = err;
         return;
     }
@@ -108,41 +115,51 @@ static void try_group(struct search *search, uint32_t number, uint32_t needed)
     }
     page_put(volume->cache, bitmap);
     if (!is_sound)
-        search->error = group_bitmap_damaged(volume, number, BITMAP_OF_BLOCKS,
-                                             "it shows the filesystem's own blocks as free");
+        group_bitmap_damaged(volume, number, BITMAP_OF_BLOCKS,
+                             "it shows the filesystem's own blocks as free");
+    search->has_met_damage = group->has_lost_blocks;
 }
 
 static void try_every_group(struct search *search, uint32_t first, uint32_t needed)
 {
     uint32_t groups = search->volume->geometry.group_count;
-    for (uint64_t i = 0; i < groups && !has_result(search); i++)
+    for (uint64_t i = 0; i < groups && !is_over(search); i++)
         try_group(search, (first + i) % groups, needed);
+}
+
+static void search_volume(struct search *search)
+{
+    const struct geometry *geometry = &search->volume->geometry;
+    const struct block_request *request = search->request;
+    uint32_t first = request->group;
+    if (request->goal > geometry->first_data_block && request->goal < geometry->block_count) {
+        first = group_of_block(geometry, request->goal);
+        try_group(search, first, 0);
+    }
+    uint32_t most = geometry->blocks_per_group / 2;
+    if (request->growing_room > 0)
+        try_every_group(search, first, min_u64(search->wanted + request->growing_room, most));
+    for (uint32_t needed = min_u64(search->wanted, most); needed > 1; needed /= 8)
+        try_every_group(search, first, needed);
+    for (unsigned pass = 0; pass < LAST_RESORT_PASSES; pass++)
+        try_every_group(search, first, 1);
 }
 
 int blocks_allocate(struct handle *handle, struct volume *volume,
                     const struct block_request *request, struct block_range *given)
 {
-    const struct geometry *geometry = &volume->geometry;
-    struct search search = {.handle = handle, .volume = volume, .request = request};
-    search.wanted =
-        space_take(volume, min_u64(request->count, geometry->blocks_per_group), request->reach);
-    if (search.wanted == 0)
-        return -ENOSPC;
+    uint32_t count = min_u64(request->count, volume->geometry.blocks_per_group);
+    struct search search;
+    /* It ends, since a group is given up only once and is then skipped. */
+    do {
+        search = (struct search){.handle = handle, .volume = volume, .request = request};
+        search.wanted = space_take(volume, count, request->reach);
+        if (search.wanted == 0)
+            return -ENOSPC;
+        search_volume(&search);
+        space_give_back(volume, search.wanted - (search.given.end - search.given.first));
+    } while (search.has_met_damage && !has_result(&search));
 
-    uint32_t first = request->group;
-    if (request->goal > geometry->first_data_block && request->goal < geometry->block_count) {
-        first = group_of_block(geometry, request->goal);
-        try_group(&search, first, 0);
-    }
-    uint32_t most = geometry->blocks_per_group / 2;
-    if (request->growing_room > 0)
-        try_every_group(&search, first, min_u64(search.wanted + request->growing_room, most));
-    for (uint32_t needed = min_u64(search.wanted, most); needed > 1; needed /= 8)
-        try_every_group(&search, first, needed);
-    for (unsigned pass = 0; pass < LAST_RESORT_PASSES; pass++)
-        try_every_group(&search, first, 1);
-
-    space_give_back(volume, search.wanted - (search.given.end - search.given.first));
     *given = search.given;
     if (has_result(&search))
         return 0;
@@ -177,8 +194,9 @@ int blocks_free(struct handle *handle, struct volume *volume, uint64_t pblk, uin
     struct group *group = &volume->groups[number];
     struct page *bitmap;
     int err = group_bitmap_get(volume, number, BITMAP_OF_BLOCKS, &bitmap);
+    /* Under a damaged bitmap they leak: failing now would abort the journal. */
     if (err)
-        return err;
+        return group->has_lost_blocks ? 0 : err;
 
     pthread_mutex_lock(&group->mutex);
     if (bitmap_find(bitmap->data, NULL, start, start + count, false) < start + count) {

@@ -132,12 +132,13 @@ int inode_number_free(struct handle *handle, struct volume *volume, uint32_t ino
 {
     uint32_t number = group_of_inode(&volume->geometry, ino);
     uint32_t slot = (ino - 1) % volume->geometry.inodes_per_group;
+    struct group *group = &volume->groups[number];
     struct page *bitmap;
     int err = group_bitmap_get(volume, number, BITMAP_OF_INODES, &bitmap);
+    /* Under a damaged bitmap it leaks: failing now would abort the journal. */
     if (err)
-        return err;
+        return group->has_lost_inodes ? 0 : err;
 
-    struct group *group = &volume->groups[number];
     pthread_mutex_lock(&group->mutex);
     if (bitmap_test(bitmap->data, slot)) {
         bitmap_fill(bitmap->data, slot, 1, false);

@@ -7,7 +7,7 @@ import re
 import pytest
 
 from harness import samples
-from harness.calls import assert_holds, fails_with, fsync_path, noise, opened
+from harness.calls import assert_holds, fails_with, fsync_path, noise, opened, opened_across_crash
 from harness.host import MIB, run, wait_until
 
 BLOCK = 4096
@@ -200,3 +200,60 @@ def test_a_create_that_succeeds_despite_damage_says_so(lab, image):
         os.write(fd, b"refused")
     assert (mount.root / ("n" * 200)).exists()
     stop(mount)
+
+
+def test_the_allocation_that_finds_the_damage_leaves_what_is_promised(lab):
+    """The damaged group is the first to be tried, and the other is small."""
+    image = lab.image(36 * MIB, block=BLOCK, mke2fs=["-g", 8192, "-N", 64, "-m", 0])
+    break_checksum(image, "Block")
+    mount = lab.mount(image, "errors=continue,commit=600")
+    accepted = noise(MIB)
+    (mount.root / "accepted").write_bytes(accepted)
+    assert "damaged" not in mount.log()
+    with opened(mount.root / "filler") as fd:
+        with fails_with(errno.ENOSPC):
+            os.posix_fallocate(fd, 0, 16 * MIB)
+        os.pwrite(fd, b"fits", MIB)
+        os.fsync(fd)
+    fsync_path(mount.root / "accepted")
+    stop(mount)
+    with lab.kernel(image, "ro") as root:
+        assert_holds(root / "accepted", accepted)
+
+
+@pytest.mark.parametrize("errors", ["continue", "remount-ro"])
+@pytest.mark.parametrize("make", [os.mkdir, lambda path: os.symlink("t" * 200, path)])
+def test_finding_the_only_group_damaged_aborts_nothing(lab, make, errors):
+    image = lab.image(block=BLOCK)
+    break_checksum(image, "Block")
+    mount = lab.mount(image, f"errors={errors}")
+    (mount.root / "before").touch()
+    with fails_with(errno.ENOSPC):
+        make(mount.root / "new")
+    assert "damaged" in mount.log()
+    stop(mount)
+    with lab.kernel(image, "ro") as root:
+        assert {path.name for path in root.iterdir()} == {"before", "lost+found"}
+
+
+@pytest.mark.parametrize("kind", ["Block", "Inode"])
+@pytest.mark.parametrize("is_orphan", [False, True])
+def test_deleting_from_it_loses_nothing_else(lab, image, kind, is_orphan):
+    break_checksum(image, kind)
+    mount = lab.mount(image, "errors=continue")
+    allocate_a_block(mount.root)
+    (mount.root / "accepted").write_bytes(b"accepted")
+    if is_orphan:
+        with opened_across_crash(mount.root / "old"):
+            (mount.root / "old").unlink()
+            fsync_path(mount.root / "accepted")
+            fsync_path(mount.root)
+            mount.crash()
+        mount = lab.mount(image, "errors=continue")
+    else:
+        (mount.root / "old").unlink()
+    stop(mount)
+    assert run("e2fsck", "-fy", image, check=False).returncode in (0, 1)
+    with lab.kernel(image, "ro") as root:
+        assert_holds(root / "accepted", b"accepted")
+        assert {path.name for path in root.rglob("*")} == {"small", "accepted", "lost+found"}
