@@ -18,6 +18,7 @@ struct fast_file {
     const struct fast_record *description; /* its inode, in the fast commit being applied */
     const struct fast_record *born_at;     /* earlier records are about a former file */
     const struct fast_record *found_name;  /* one that it had before its record was applied */
+    uint64_t size_before;                  /* in the last whole transaction */
     bool has_listed_spare;
 };
 

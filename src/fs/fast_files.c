@@ -12,6 +12,20 @@ static int compare_files(const struct fast_file *a, const struct fast_file *b)
 
 RB_DEFINE(fast_files, fast_file, node, compare_files)
 
+/* Takes over the reference to `inode`, which may be NULL. */
+static struct fast_file *add_file(struct fast_replay *replay, uint32_t ino, struct inode *inode)
+{
+    struct fast_file *file = must_alloc(sizeof(*file));
+    *file = (struct fast_file){
+        .ino = ino,
+        .inode = inode,
+        .born_at = replay->records,
+        .size_before = inode ? inode->size : 0,
+    };
+    RB_INSERT(fast_files, &replay->files, file);
+    return file;
+}
+
 int fast_file_get(struct fast_replay *replay, uint32_t ino, struct fast_file **file)
 {
     const struct geometry *geometry = &replay->volume->geometry;
@@ -26,12 +40,9 @@ int fast_file_get(struct fast_replay *replay, uint32_t ino, struct fast_file **f
     int err = inode_number_is_used(replay->volume, ino, &is_used);
     if (!err && is_used)
         err = inode_get(&replay->fs->inodes, ino, INODE_ORPHANED, &inode);
-    if (err)
-        return err;
-    *file = must_alloc(sizeof(**file));
-    **file = (struct fast_file){.ino = ino, .inode = inode, .born_at = replay->records};
-    RB_INSERT(fast_files, &replay->files, *file);
-    return 0;
+    if (!err)
+        *file = add_file(replay, ino, inode);
+    return err;
 }
 
 int fast_files_load_orphans(struct fast_replay *replay)
@@ -39,12 +50,8 @@ int fast_files_load_orphans(struct fast_replay *replay)
     struct inode_table *table = &replay->fs->inodes;
     int err = orphans_load(table);
     struct inode *orphan;
-    TAILQ_FOREACH (orphan, &table->orphans, orphan_link) {
-        /* With the reference that loading took. */
-        struct fast_file *file = must_alloc(sizeof(*file));
-        *file = (struct fast_file){.ino = orphan->ino, .inode = orphan, .born_at = replay->records};
-        RB_INSERT(fast_files, &replay->files, file);
-    }
+    TAILQ_FOREACH (orphan, &table->orphans, orphan_link)
+        add_file(replay, orphan->ino, orphan);
     return err;
 }
 

@@ -42,7 +42,8 @@ static int add_name(struct inode *dir, const struct fast_record *record, struct 
     if (err != -ENOENT)
         return err;
     struct handle handle;
-    err = inode->record.links < EXT2_LINK_MAX ? dir_prepare_change(dir, SPACE_PROMISED) : -EMLINK;
+    /* A rename is a link and then an unlink, so there may be one too many for a moment. */
+    err = inode->record.links <= EXT2_LINK_MAX ? dir_prepare_change(dir, SPACE_PROMISED) : -EMLINK;
     if (!err)
         err = journal_start(dir->volume->journal, LINK_CREDITS, &handle);
     if (err)

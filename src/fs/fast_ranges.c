@@ -32,10 +32,10 @@ int fast_set_ranges_aside(struct fast_replay *replay)
     return 0;
 }
 
-/* The first block past the file's contents. Verity keeps its tree there. */
-static uint32_t first_spare(const struct inode *inode)
+/* The first block past contents of that size. Verity keeps its tree there. */
+static uint32_t first_spare(const struct inode *inode, uint64_t size)
 {
-    uint64_t blocks = div_round_up(inode->size, inode->volume->geometry.block_bytes);
+    uint64_t blocks = div_round_up(size, inode->volume->geometry.block_bytes);
     return has_flags(inode, EXT4_VERITY_FL) ? LBLK_END : min_u64(blocks, LBLK_END);
 }
 
@@ -46,10 +46,12 @@ static void add_change(struct changes *changes, struct inode *inode, struct exte
     changes->list[changes->count++] = (struct change){inode, range};
 }
 
-static int list_spare_blocks(struct changes *changes, struct inode *inode)
+static int list_spare_blocks(struct changes *changes, const struct fast_file *file)
 {
+    struct inode *inode = file->inode;
+    uint64_t size = min_u64(file->size_before, inode->size);
     struct extent run;
-    for (uint32_t lblk = first_spare(inode); lblk < LBLK_END; lblk += run.length) {
+    for (uint32_t lblk = first_spare(inode, size); lblk < LBLK_END; lblk += run.length) {
         int err = map_lookup(&inode->map, lblk, &run);
         if (err)
             return err;
@@ -65,7 +67,7 @@ static int list_change(struct changes *changes, struct fast_file *file,
     struct inode *inode = file->inode;
     if (!inode || record < file->born_at || !S_ISREG(inode->type) || inode->map.kind == MAP_NONE)
         return 0;
-    int err = file->has_listed_spare ? 0 : list_spare_blocks(changes, inode);
+    int err = file->has_listed_spare ? 0 : list_spare_blocks(changes, file);
     file->has_listed_spare = true;
     if (record->range.length > 0)
         add_change(changes, inode, record->range);
@@ -104,21 +106,29 @@ static int place(struct handle *handle, struct change *change)
 /* Claims a first part of `*run`, and shortens it to that. */
 typedef int run_claimer(struct handle *handle, struct inode *inode, struct extent *run);
 
-static int claim_runs(struct handle *handle, struct inode *inode, uint32_t first, uint32_t end,
-                      run_claimer *claim)
+/* No run crosses the end of the file's contents. */
+static int claim_runs(struct handle *handle, const struct change *change, run_claimer *claim)
 {
+    struct inode *inode = change->inode;
+    uint32_t spare = first_spare(inode, inode->size);
+    uint32_t end = extent_end(&change->range);
     struct extent run;
-    for (uint32_t lblk = first; lblk < end; lblk += run.length) {
+    for (uint32_t lblk = change->range.lblk; lblk < end; lblk += run.length) {
         int err = inode_renew(handle, inode, BLOCK_ALLOC_CREDITS);
         if (!err)
             err = map_lookup(&inode->map, lblk, &run);
         if (err)
             return err;
-        run.length = min_u64(run.length, end - lblk);
+        run.length = min_u64(run.length, (lblk < spare ? min_u64(spare, end) : end) - lblk);
         if (run.state != EXTENT_HOLE && (err = claim(handle, inode, &run)))
             return err;
     }
     return 0;
+}
+
+static bool holds_contents(const struct inode *inode, const struct extent *run)
+{
+    return run->state == EXTENT_WRITTEN && run->lblk < first_spare(inode, inode->size);
 }
 
 static int claim_run(struct handle *handle, struct inode *inode, struct extent *run)
@@ -126,12 +136,19 @@ static int claim_run(struct handle *handle, struct inode *inode, struct extent *
     return blocks_claim(handle, inode->volume, run->pblk, &run->length);
 }
 
+static int claim_if_contents(struct handle *handle, struct inode *inode, struct extent *run)
+{
+    return holds_contents(inode, run) ? claim_run(handle, inode, run) : 0;
+}
+
 /*
  * Written ones belong to an O_DIRECT write that had not ended. Those that another file has were
  * freed by a truncation to the same size, of which Linux records nothing.
  */
-static int claim_or_drop_run(struct handle *handle, struct inode *inode, struct extent *run)
+static int claim_or_drop_if_spare(struct handle *handle, struct inode *inode, struct extent *run)
 {
+    if (holds_contents(inode, run))
+        return 0;
     int err = run->state == EXTENT_UNWRITTEN ? claim_run(handle, inode, run) : -EEXIST;
     struct change hole = {inode, {run->lblk, run->length, 0, EXTENT_HOLE}};
     return err == -EEXIST ? place(handle, &hole) : err;
@@ -139,14 +156,12 @@ static int claim_or_drop_run(struct handle *handle, struct inode *inode, struct 
 
 static int claim_contents(struct handle *handle, struct change *change)
 {
-    uint32_t end = min_u64(extent_end(&change->range), first_spare(change->inode));
-    return claim_runs(handle, change->inode, change->range.lblk, end, claim_run);
+    return claim_runs(handle, change, claim_if_contents);
 }
 
 static int claim_spare(struct handle *handle, struct change *change)
 {
-    uint32_t first = max_u64(change->range.lblk, first_spare(change->inode));
-    return claim_runs(handle, change->inode, first, extent_end(&change->range), claim_or_drop_run);
+    return claim_runs(handle, change, claim_or_drop_if_spare);
 }
 
 static int take_step(change_step *step, const struct changes *changes)

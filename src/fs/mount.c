@@ -124,9 +124,19 @@ static int replay_log(struct fs *fs, struct fast_commits *fast)
     return err ? err : reopen_volume(fs);
 }
 
+/* After the log, which may hold a good copy, and before any change, which would seal the damage. */
+static int check_superblock(struct fs *fs)
+{
+    return superblock_checksum_ok(fs->volume.super)
+               ? 0
+               : volume_damaged(&fs->volume, BAD_CHECKSUM, "the superblock");
+}
+
 static int replay_fast_commits(struct fs *fs, const struct fast_commits *fast)
 {
-    int err = fast_commits_replay(fs, fast);
+    int err = check_superblock(fs);
+    if (!err)
+        err = fast_commits_replay(fs, fast);
     if (!err)
         err = reopen_volume(fs);
     if (err || fs->device->read_only)
@@ -158,9 +168,9 @@ static int recover(struct fs *fs)
 
 static int open_root(struct fs *fs)
 {
-    if (!superblock_checksum_ok(fs->volume.super))
-        return volume_damaged(&fs->volume, BAD_CHECKSUM, "the superblock");
-    int err = inode_get(&fs->inodes, EXT2_ROOT_INO, INODE_BY_NAME, &fs->root);
+    int err = check_superblock(fs);
+    if (!err)
+        err = inode_get(&fs->inodes, EXT2_ROOT_INO, INODE_BY_NAME, &fs->root);
     if (!err && !S_ISDIR(fs->root->type))
         err = inode_damaged(fs->root, "the root is not a directory");
     return err;

@@ -25,6 +25,7 @@ from harness.fast_work import FastWork
 from harness.host import AIOSCTL, AIOSFS, MIB, run
 
 TAG_INODE, TAG_TAIL = 6, 8
+LINK_MAX = 65_000
 ROOMY_JOURNAL = ["-J", "size=8,fast_commit_size=2048"]
 SMALL_GROUPS = ["-g", 4096, "-N", 256]
 
@@ -271,7 +272,8 @@ def test_blocks_of_an_unfinished_write_are_dropped(lab):
 
 
 @pytest.mark.parametrize("is_in_transaction", [False, True])
-def test_spare_blocks_that_another_file_has_taken(lab, is_in_transaction):
+@pytest.mark.parametrize("size", [9000, 31 * MIB])
+def test_spare_blocks_that_another_file_has_taken(lab, is_in_transaction, size):
     """Linux records nothing of a truncation to the same size."""
     image = lab.image(features="fast_commit", block=4096, mke2fs=ROOMY_JOURNAL)
     with lab.kernel(image, "commit=600,data=writeback") as root, opened(root / "file") as fd:
@@ -285,10 +287,13 @@ def test_spare_blocks_that_another_file_has_taken(lab, is_in_transaction):
         os.fsync(fd)
         (root / "taker").write_bytes(noise(30 * MIB, 1))
         fsync_path(root / "taker")
+        if size > 9000:
+            os.pwrite(fd, b"\0", size - 1)
+            os.fsync(fd)
         dirty = image.copy("dirty")
     assert has_fast_commits(dirty)
     mount = lab.mount(dirty)
-    assert_holds(mount.root / "file", noise(9000))
+    assert_holds(mount.root / "file", noise(9000).ljust(size, b"\0"))
     assert_holds(mount.root / "taker", noise(30 * MIB, 1))
     lab.verify(mount)
 
@@ -320,6 +325,46 @@ def test_a_replay_that_linux_has_begun_is_left_to_it(lab, work):
     assert result.returncode == 32
     assert "partly replayed" in result.stderr
     assert has_fast_commits(dirty)
+
+
+def test_renaming_a_file_that_has_all_the_links_it_may(lab):
+    image = lab.image(features="fast_commit", block=4096)
+    with lab.kernel(image, "commit=600") as root:
+        (root / "old").touch()
+        for number in range(1, LINK_MAX):
+            os.link(root / "old", root / str(number))
+        run("sync", "-f", root)
+        (root / "old").rename(root / "new")
+        fsync_path(root / "new")
+        dirty = image.copy("dirty")
+    assert has_fast_commits(dirty)
+    mount = lab.mount(dirty)
+    assert (mount.root / "new").stat().st_nlink == LINK_MAX
+    assert not (mount.root / "old").exists()
+    mount.unmount()
+    dirty.assert_clean()
+
+
+def test_a_damaged_superblock_gets_no_good_checksum(lab):
+    image = lab.image(features="fast_commit,orphan_file", block=4096)
+    with lab.kernel(image, "commit=600") as root:
+        (root / "early").write_bytes(b"early")
+        # The log then holds no copy of the superblock.
+        run("fsfreeze", "--freeze", root)
+        run("fsfreeze", "--unfreeze", root)
+        (root / "file").touch()
+        run("sync", "-f", root)
+        (root / "new").touch()
+        fsync_path(root / "new")
+        dirty = image.copy("dirty")
+    assert has_fast_commits(dirty)
+    reserved_count_offset = 1024 + 9
+    dirty.flip(reserved_count_offset)
+    result = run(AIOSFS, dirty, lab.new_folder(), check=False)
+    assert result.returncode == 32
+    assert "the superblock is damaged" in result.stderr
+    dirty.flip(reserved_count_offset)
+    assert_recovers(lab, dirty, lab.kernel_snapshot(image))
 
 
 def test_a_torn_last_one_is_left_out(lab):
