@@ -280,7 +280,9 @@ int blocks_claim(struct handle *handle, struct volume *volume, uint64_t pblk, ui
         return err;
 
     pthread_mutex_lock(&group->mutex);
-    if (bitmap_find(bitmap->data, NULL, start, start + *count, true) < start + *count) {
+    bool is_used = bitmap_test(bitmap->data, start);
+    *count = bitmap_find(bitmap->data, NULL, start, start + *count, !is_used) - start;
+    if (is_used) {
         pthread_mutex_unlock(&group->mutex);
         err = -EEXIST;
     } else {

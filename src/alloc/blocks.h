@@ -29,5 +29,8 @@ void blocks_release_committed(struct volume *volume, tid_t committed);
 /* For a replay, where Linux has chosen the blocks. Both take only ordinary ones. */
 /* Keeps them from blocks_allocate() until the volume is closed. */
 void blocks_set_aside(struct volume *volume, uint64_t pblk, uint32_t count);
-/* Allocates the first of them, as far as their group goes, and says how many. Or -EEXIST. */
+/*
+ * Allocates the first of them, as far as they are free and in one group, and says how many. With
+ * -EEXIST it says how many are in use.
+ */
 int blocks_claim(struct handle *handle, struct volume *volume, uint64_t pblk, uint32_t *count);

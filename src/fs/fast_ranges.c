@@ -2,6 +2,9 @@
  * The data blocks of a fast-commit replay. Under data=writeback Linux hands a freed block to
  * another file at once, so the bitmaps see only the outcome: every range gives up what it had, then
  * the maps are changed, and then the ranges claim what they have.
+ *
+ * Linux records nothing of a truncation to the same size, so a map may still show unwritten blocks
+ * that have since gone elsewhere. Such blocks are claimed last, and their newest record wins.
  */
 #include "fs/fast_commit.h"
 
@@ -17,7 +20,7 @@ struct changes {
     size_t capacity;
 };
 
-typedef int change_step(struct handle *handle, struct change *change);
+typedef int change_step(struct handle *handle, const struct change *change);
 
 int fast_set_ranges_aside(struct fast_replay *replay)
 {
@@ -61,38 +64,58 @@ static int list_spare_blocks(struct changes *changes, const struct fast_file *fi
     return 0;
 }
 
-static int list_change(struct changes *changes, struct fast_file *file,
-                       const struct fast_record *record)
+static bool changes_map_of(const struct fast_record *record, const struct fast_file *file)
 {
-    struct inode *inode = file->inode;
-    if (!inode || record < file->born_at || !S_ISREG(inode->type) || inode->map.kind == MAP_NONE)
-        return 0;
-    int err = file->has_listed_spare ? 0 : list_spare_blocks(changes, file);
-    file->has_listed_spare = true;
-    if (record->range.length > 0)
-        add_change(changes, inode, record->range);
-    return err;
+    const struct inode *inode = file->inode;
+    return inode && record >= file->born_at && S_ISREG(inode->type) && inode->map.kind != MAP_NONE;
 }
 
+/* Oldest first: what the last whole transaction left, and then the records. */
 static int list_changes(struct fast_replay *replay, struct changes *changes)
 {
+    struct changes recorded = {0};
     int err = 0;
     for (size_t i = 0; !err && i < replay->count; i++) {
         const struct fast_record *record = &replay->records[i];
+        if (record->range.length == 0 && record->tag != FAST_INODE)
+            continue;
         struct fast_file *file;
-        if ((record->range.length > 0 || record->tag == FAST_INODE) &&
-            !(err = fast_file_get(replay, record->ino, &file)))
-            err = list_change(changes, file, record);
+        err = fast_file_get(replay, record->ino, &file);
+        if (err || !changes_map_of(record, file))
+            continue;
+        if (!file->has_listed_spare)
+            err = list_spare_blocks(changes, file);
+        file->has_listed_spare = true;
+        if (record->range.length > 0)
+            add_change(&recorded, file->inode, record->range);
     }
+    for (size_t i = 0; i < recorded.count; i++)
+        add_change(changes, recorded.list[i].inode, recorded.list[i].range);
+    free(recorded.list);
     return err;
 }
 
-static int give_up(struct handle *handle, struct change *change)
+static int take_step(change_step *step, const struct change *change)
+{
+    struct handle handle;
+    int err = journal_start(change->inode->volume->journal, 2 * MAP_STEP_CREDITS, &handle);
+    return err ? err : inode_store_and_stop(&handle, change->inode, step(&handle, change));
+}
+
+static int take_step_for_all(change_step *step, const struct changes *changes)
+{
+    int err = 0;
+    for (size_t i = 0; !err && i < changes->count; i++)
+        err = take_step(step, &changes->list[i]);
+    return err;
+}
+
+static int give_up(struct handle *handle, const struct change *change)
 {
     return inode_free_blocks(handle, change->inode, change->range.lblk, extent_end(&change->range));
 }
 
-static int place(struct handle *handle, struct change *change)
+static int place(struct handle *handle, const struct change *change)
 {
     int err = 0;
     for (struct extent rest = change->range; !err && rest.length > 0;) {
@@ -103,27 +126,15 @@ static int place(struct handle *handle, struct change *change)
     return err;
 }
 
-/* Claims a first part of `*run`, and shortens it to that. */
-typedef int run_claimer(struct handle *handle, struct inode *inode, struct extent *run);
-
-/* No run crosses the end of the file's contents. */
-static int claim_runs(struct handle *handle, const struct change *change, run_claimer *claim)
+/* What the map has at `lblk`, cut at the end of the change and at that of the file's contents. */
+static int look_up_run(const struct change *change, uint32_t lblk, struct extent *run)
 {
-    struct inode *inode = change->inode;
-    uint32_t spare = first_spare(inode, inode->size);
+    uint32_t spare = first_spare(change->inode, change->inode->size);
     uint32_t end = extent_end(&change->range);
-    struct extent run;
-    for (uint32_t lblk = change->range.lblk; lblk < end; lblk += run.length) {
-        int err = inode_renew(handle, inode, BLOCK_ALLOC_CREDITS);
-        if (!err)
-            err = map_lookup(&inode->map, lblk, &run);
-        if (err)
-            return err;
-        run.length = min_u64(run.length, (lblk < spare ? min_u64(spare, end) : end) - lblk);
-        if (run.state != EXTENT_HOLE && (err = claim(handle, inode, &run)))
-            return err;
-    }
-    return 0;
+    int err = map_lookup(&change->inode->map, lblk, run);
+    if (!err)
+        run->length = min_u64(run->length, (lblk < spare ? min_u64(spare, end) : end) - lblk);
+    return err;
 }
 
 static bool holds_contents(const struct inode *inode, const struct extent *run)
@@ -131,50 +142,62 @@ static bool holds_contents(const struct inode *inode, const struct extent *run)
     return run->state == EXTENT_WRITTEN && run->lblk < first_spare(inode, inode->size);
 }
 
+/*
+ * Takes all but the contents out of the map, and lists what was unwritten. Written blocks past the
+ * end belong to an O_DIRECT write that had not ended.
+ */
+static int strip_to_contents(const struct change *change, struct changes *unwritten)
+{
+    struct inode *inode = change->inode;
+    uint32_t end = extent_end(&change->range);
+    struct extent run;
+    for (uint32_t lblk = change->range.lblk; lblk < end; lblk += run.length) {
+        int err = look_up_run(change, lblk, &run);
+        if (!err && run.state != EXTENT_HOLE && !holds_contents(inode, &run))
+            err = take_step(place, &(struct change){inode, {lblk, run.length, 0, EXTENT_HOLE}});
+        if (err)
+            return err;
+        if (run.state == EXTENT_UNWRITTEN)
+            add_change(unwritten, inode, run);
+    }
+    return 0;
+}
+
+/* Claims a first part of `*run`, and shortens it to that. */
 static int claim_run(struct handle *handle, struct inode *inode, struct extent *run)
 {
-    return blocks_claim(handle, inode->volume, run->pblk, &run->length);
+    int err = inode_renew(handle, inode, BLOCK_ALLOC_CREDITS);
+    return err ? err : blocks_claim(handle, inode->volume, run->pblk, &run->length);
 }
 
-static int claim_if_contents(struct handle *handle, struct inode *inode, struct extent *run)
+static int claim_contents(struct handle *handle, const struct change *change)
 {
-    return holds_contents(inode, run) ? claim_run(handle, inode, run) : 0;
-}
-
-/*
- * Written ones belong to an O_DIRECT write that had not ended. Those that another file has were
- * freed by a truncation to the same size, of which Linux records nothing.
- */
-static int claim_or_drop_if_spare(struct handle *handle, struct inode *inode, struct extent *run)
-{
-    if (holds_contents(inode, run))
-        return 0;
-    int err = run->state == EXTENT_UNWRITTEN ? claim_run(handle, inode, run) : -EEXIST;
-    struct change hole = {inode, {run->lblk, run->length, 0, EXTENT_HOLE}};
-    return err == -EEXIST ? place(handle, &hole) : err;
-}
-
-static int claim_contents(struct handle *handle, struct change *change)
-{
-    return claim_runs(handle, change, claim_if_contents);
-}
-
-static int claim_spare(struct handle *handle, struct change *change)
-{
-    return claim_runs(handle, change, claim_or_drop_if_spare);
-}
-
-static int take_step(change_step *step, const struct changes *changes)
-{
-    int err = 0;
-    for (size_t i = 0; !err && i < changes->count; i++) {
-        struct change *change = &changes->list[i];
-        struct handle handle;
-        err = journal_start(change->inode->volume->journal, 2 * MAP_STEP_CREDITS, &handle);
-        if (!err)
-            err = inode_store_and_stop(&handle, change->inode, step(&handle, change));
+    uint32_t end = extent_end(&change->range);
+    struct extent run;
+    for (uint32_t lblk = change->range.lblk; lblk < end; lblk += run.length) {
+        int err = look_up_run(change, lblk, &run);
+        if (!err && run.state != EXTENT_HOLE)
+            err = claim_run(handle, change->inode, &run);
+        if (err)
+            return err;
     }
-    return err;
+    return 0;
+}
+
+static int put_back_if_free(struct handle *handle, const struct change *change)
+{
+    for (struct extent rest = change->range; rest.length > 0;) {
+        struct change part = {change->inode, rest};
+        int err = claim_run(handle, part.inode, &part.range);
+        if (!err)
+            err = place(handle, &part);
+        if (err && err != -EEXIST)
+            return err;
+        rest.lblk += part.range.length;
+        rest.pblk += part.range.length;
+        rest.length -= part.range.length;
+    }
+    return 0;
 }
 
 static int compare_changes(const void *left, const void *right)
@@ -203,13 +226,21 @@ static void merge_changes(struct changes *changes)
 
 static int apply_changes(struct changes *changes)
 {
-    int err = take_step(give_up, changes);
+    int err = take_step_for_all(give_up, changes);
     if (!err)
-        err = take_step(place, changes);
+        err = take_step_for_all(place, changes);
+    struct changes unwritten = {0}; /* newest first */
+    for (size_t i = changes->count; !err && i-- > 0;) {
+        if (changes->list[i].range.state != EXTENT_HOLE)
+            err = strip_to_contents(&changes->list[i], &unwritten);
+    }
     merge_changes(changes);
     if (!err)
-        err = take_step(claim_contents, changes);
-    return err ? err : take_step(claim_spare, changes);
+        err = take_step_for_all(claim_contents, changes);
+    if (!err)
+        err = take_step_for_all(put_back_if_free, &unwritten);
+    free(unwritten.list);
+    return err;
 }
 
 int fast_apply_ranges(struct fast_replay *replay)

@@ -271,31 +271,57 @@ def test_blocks_of_an_unfinished_write_are_dropped(lab):
     lab.verify(mount)
 
 
-@pytest.mark.parametrize("is_in_transaction", [False, True])
-@pytest.mark.parametrize("size", [9000, 31 * MIB])
-def test_spare_blocks_that_another_file_has_taken(lab, is_in_transaction, size):
-    """Linux records nothing of a truncation to the same size."""
+def after_a_truncation_to_the_same_size(lab, take, size, is_in_transaction):
+    """Linux records nothing of it, so `file` seems to keep the blocks that `taker` then gets."""
     image = lab.image(features="fast_commit", block=4096, mke2fs=ROOMY_JOURNAL)
     with lab.kernel(image, "commit=600,data=writeback") as root, opened(root / "file") as fd:
         run("sync", "-f", root)
         fallocate(fd, KEEP_SIZE, 0, 30 * MIB)
         os.write(fd, noise(9000))
+        os.posix_fallocate(fd, 0, MIB)
         os.fsync(fd)
         if is_in_transaction:
             run("sync", "-f", root)
-        os.ftruncate(fd, 9000)
-        os.fsync(fd)
-        (root / "taker").write_bytes(noise(30 * MIB, 1))
-        fsync_path(root / "taker")
-        if size > 9000:
+        os.ftruncate(fd, MIB)
+        with opened(root / "taker") as taker:
+            take(taker)
+            os.fsync(taker)
+        if size > MIB:
             os.pwrite(fd, b"\0", size - 1)
-            os.fsync(fd)
+        os.fsync(fd)
         dirty = image.copy("dirty")
     assert has_fast_commits(dirty)
+    return dirty, image
+
+
+def blocks_of(image, name):
+    return {
+        (extent.lblk + at, extent.pblk + at)
+        for extent in image.extents(name)
+        for at in range(extent.length)
+    }
+
+
+TAKERS = {
+    "write": lambda fd: os.write(fd, noise(30 * MIB, 1)),
+    "fallocate": lambda fd: fallocate(fd, 0, 0, 30 * MIB),
+    "keep size": lambda fd: fallocate(fd, KEEP_SIZE, 0, 30 * MIB),
+}
+
+
+@pytest.mark.parametrize("is_in_transaction", [False, True])
+@pytest.mark.parametrize("size", [MIB, 31 * MIB])
+@pytest.mark.parametrize("taker", TAKERS)
+def test_spare_blocks_that_another_file_has_taken(lab, taker, size, is_in_transaction):
+    dirty, image = after_a_truncation_to_the_same_size(lab, TAKERS[taker], size, is_in_transaction)
     mount = lab.mount(dirty)
     assert_holds(mount.root / "file", noise(9000).ljust(size, b"\0"))
-    assert_holds(mount.root / "taker", noise(30 * MIB, 1))
+    with lab.kernel(image, "ro") as root:
+        assert_holds(mount.root / "taker", (root / "taker").read_bytes())
     lab.verify(mount)
+    for name in ("file", "taker"):
+        lost = blocks_of(image, name) - blocks_of(dirty, name)
+        assert len(lost) == 0, name
 
 
 @pytest.mark.parametrize(
