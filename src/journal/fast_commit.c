@@ -28,17 +28,40 @@ struct loose_copy {
     struct page page;
 };
 
-static struct frozen *freeze_block(const struct journal *journal, struct overlay *changes,
-                                   uint64_t offset)
+static struct frozen *freeze_block(const struct journal *journal, uint64_t offset,
+                                   const uint8_t *block)
 {
     uint32_t block_bytes = journal->super.block_bytes;
     struct loose_copy *copy = must_zalloc(sizeof(*copy));
     copy->page.data = must_alloc_aligned(block_bytes, block_bytes);
-    overlay_read(changes, offset, copy->page.data, block_bytes);
+    memcpy(copy->page.data, block, block_bytes);
     copy->frozen.pblk = offset / block_bytes;
     copy->frozen.copy = &copy->page;
     copy->frozen.is_escaped = jbd2_escape(copy->page.data);
     return &copy->frozen;
+}
+
+/* Blocks that were freed and claimed again leave their bitmaps as they were: those need no room. */
+static int freeze_changes(struct commit *commit, struct overlay *changes)
+{
+    const struct journal *journal = commit->journal;
+    uint32_t block_bytes = journal->super.block_bytes;
+    uint8_t *before = must_alloc_aligned(block_bytes, block_bytes);
+    uint8_t *after = must_alloc(block_bytes);
+    size_t capacity = 0;
+    int err = 0;
+    for (uint64_t offset = 0; !err && overlay_seek(changes, &offset); offset += block_bytes) {
+        err = device_read(journal->device, offset, before, block_bytes);
+        overlay_read(changes, offset, after, block_bytes);
+        if (err || memcmp(before, after, block_bytes) == 0)
+            continue;
+        commit->frozen = grow_array(commit->frozen, &capacity, commit->frozen_count + 1,
+                                    sizeof(*commit->frozen));
+        commit->frozen[commit->frozen_count++] = freeze_block(journal, offset, after);
+    }
+    free(before);
+    free(after);
+    return err;
 }
 
 int journal_supersede_fast_commits(struct journal *journal, struct cache *cache,
@@ -51,15 +74,10 @@ int journal_supersede_fast_commits(struct journal *journal, struct cache *cache,
         .transaction = transaction_create(journal->super.sequence),
         .position = journal->super.start,
     };
-    size_t capacity = 0;
-    for (uint64_t offset = 0; overlay_seek(changes, &offset);
-         offset += journal->super.block_bytes) {
-        commit.frozen =
-            grow_array(commit.frozen, &capacity, commit.frozen_count + 1, sizeof(*commit.frozen));
-        commit.frozen[commit.frozen_count++] = freeze_block(journal, changes, offset);
-    }
+    int err = freeze_changes(&commit, changes);
     bool fits = commit.position + record_blocks(&commit) < journal->super.end;
-    int err = fits ? record_write(&commit) : -EFBIG;
+    if (!err)
+        err = fits ? record_write(&commit) : -EFBIG;
 
     for (size_t i = 0; i < commit.frozen_count; i++) {
         free(commit.frozen[i]->copy->data);

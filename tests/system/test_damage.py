@@ -33,11 +33,6 @@ def image(lab):
     return image
 
 
-def inode_offset(image, name):
-    place = re.search(r"block (\d+), offset (\w+)", image.debugfs(f"imap {name}"))
-    return int(place[1]) * BLOCK + int(place[2], 16)
-
-
 def block_offset(image, name, lblk):
     return int(image.debugfs(f"bmap {name} {lblk}").split()[-1]) * BLOCK
 
@@ -58,7 +53,7 @@ def write_a_file(root):
 # Where to change one byte so that only the checksum can tell, and what then meets it.
 CHECKSUMMED = {
     "inode": (
-        lambda image: inode_offset(image, "plain") + 0x10,
+        lambda image: image.inode_offset("plain") + 0x10,
         lambda root: (root / "plain").stat(),
     ),
     "directory block": (
@@ -131,7 +126,7 @@ def test_an_impossible_inode_with_a_good_checksum(lab, image, fault):
 
 
 def meet_a_bad_inode(lab, image, options):
-    image.flip(inode_offset(image, "plain") + 0x10)
+    image.flip(image.inode_offset("plain") + 0x10)
     mount = lab.mount(image, options)
     (mount.root / "accepted").write_bytes(b"accepted")
     with fails_with(*DAMAGE, *CUT_SHORT):
@@ -162,7 +157,7 @@ def test_what_was_accepted_before_the_damage_is_kept(lab, image, policy):
 
 
 def test_pages_that_the_kernel_holds_are_still_written_after_damage(lab, image):
-    image.flip(inode_offset(image, "plain") + 0x10)
+    image.flip(image.inode_offset("plain") + 0x10)
     mount = lab.mount(image)
     with (mount.root / "healthy").open("r+b") as file, mmap.mmap(file.fileno(), 0) as pages:
         pages[:] = b"changed"
@@ -175,7 +170,7 @@ def test_pages_that_the_kernel_holds_are_still_written_after_damage(lab, image):
 
 
 def test_a_writer_that_keeps_trying_does_not_put_off_the_panic(lab, image):
-    image.flip(inode_offset(image, "plain") + 0x10)
+    image.flip(image.inode_offset("plain") + 0x10)
     mount = lab.mount(image, "errors=panic,commit=600")
     with opened_across_crash(mount.root / "busy") as fd:
 
@@ -195,7 +190,7 @@ def test_a_writer_that_keeps_trying_does_not_put_off_the_panic(lab, image):
 
 
 def test_a_read_only_mount_does_not_record_the_damage(lab, image):
-    image.flip(inode_offset(image, "plain") + 0x10)
+    image.flip(image.inode_offset("plain") + 0x10)
     before = image.digest()
     mount = lab.mount(image, "ro")
     with fails_with(*DAMAGE):
@@ -208,7 +203,7 @@ def test_a_read_only_mount_does_not_record_the_damage(lab, image):
     "locate",
     [
         pytest.param(lambda _: BLOCK + 0x0C, id="group descriptor"),
-        pytest.param(lambda image: inode_offset(image, "<8>") + 0x10, id="journal inode"),
+        pytest.param(lambda image: image.inode_offset("<8>") + 0x10, id="journal inode"),
         pytest.param(lambda image: block_offset(image, "<8>", 0), id="journal superblock"),
     ],
 )

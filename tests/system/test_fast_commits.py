@@ -324,6 +324,46 @@ def test_spare_blocks_that_another_file_has_taken(lab, taker, size, is_in_transa
         assert len(lost) == 0, name
 
 
+def test_a_huge_file_that_grows_over_its_spare_blocks_needs_little_log(lab):
+    """They lie in more groups than the log has blocks."""
+    mke2fs = ["-J", "size=4", "-g", 256, "-N", 12_000, "-E", "lazy_itable_init=1"]
+    image = lab.image(1400 * MIB, features="fast_commit,^resize_inode", block=4096, mke2fs=mke2fs)
+    size = 1200 * MIB
+    with lab.kernel(image, "commit=600") as root, opened(root / "file") as fd:
+        fallocate(fd, KEEP_SIZE, 0, size)
+        run("sync", "-f", root)
+        os.pwrite(fd, b"z", size - 1)
+        os.fsync(fd)
+        dirty = image.copy("dirty")
+    assert has_fast_commits(dirty)
+    mount = lab.mount(dirty)
+    with opened(mount.root / "file", os.O_RDONLY) as fd:
+        assert os.pread(fd, 9, size - 2) == b"\0z"
+    mount.unmount()
+    dirty.assert_clean()
+
+
+def test_fast_commits_whose_outcome_is_already_in_place(lab):
+    image = lab.image(features="fast_commit", block=4096)
+    with lab.kernel(image) as root:
+        for number in range(40):
+            (root / str(number)).touch()
+    with lab.kernel(image, "commit=600") as root:
+        # Its inode is in another block, so the log leaves the second one's alone.
+        (root / "0").chmod(0o600)
+        run("sync", "-f", root)
+        with opened(root / "39") as fd:
+            os.fchmod(fd, 0o751)
+            os.fsync(fd)
+        dirty = image.copy("dirty")
+    offset = image.inode_offset("39")
+    dirty.write(offset, image.read(offset, 256))
+    assert has_fast_commits(dirty)
+    mount = lab.mount(dirty)
+    assert (mount.root / "39").stat().st_mode & 0o777 == 0o751
+    lab.verify(mount)
+
+
 @pytest.mark.parametrize(
     "work",
     [

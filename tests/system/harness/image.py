@@ -84,6 +84,10 @@ class Image:
     def inode_field(self, name, label):
         return re.search(rf"\b{label}: *(\S+)", self.debugfs(f"stat {name}"))[1]
 
+    def inode_offset(self, name):
+        place = re.search(r"block (\d+), offset (\w+)", self.debugfs(f"imap {name}"))
+        return int(place[1]) * int(self.header()["Block size"]) + int(place[2], 16)
+
     def extents(self, name):
         row = r"^ *(\d+)/ *\1 +\d+/ *\d+ +(\d+) - *\d+ +(\d+) - *\d+ +(\d+) *(Uninit)?"
         return [
