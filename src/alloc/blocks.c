@@ -20,8 +20,7 @@ struct search {
     const struct block_request *request;
     uint32_t wanted;
     struct block_range given;
-    int error;           /* from a group that could not be read */
-    bool has_met_damage; /* so `wanted` may count on blocks that are now lost */
+    int error; /* from a group that could not be read */
 };
 
 static bool has_result(const struct search *search)
@@ -31,7 +30,14 @@ static bool has_result(const struct search *search)
 
 static bool is_over(const struct search *search)
 {
-    return has_result(search) || search->has_met_damage;
+    return has_result(search) || search->wanted == 0;
+}
+
+/* For when a group has been given up, since `wanted` may have counted on its blocks. */
+static void recount_wanted(struct search *search)
+{
+    space_give_back(search->volume, search->wanted);
+    search->wanted = space_take(search->volume, search->wanted, search->request->reach);
 }
 
 /* The start of the first free run of `needed` blocks from `from` on, or `end`. */
@@ -87,8 +93,10 @@ static void try_group(struct search *search, uint32_t number, uint32_t needed)
     struct page *bitmap;
     int err = group_bitmap_get(volume, number, BITMAP_OF_BLOCKS, &bitmap);
     if (err) {
-        search->has_met_damage = group->has_lost_blocks;
-        search->error = err;
+        if (group->has_lost_blocks)
+            recount_wanted(search);
+        else
+            search->error = err;
         return;
     }
 
@@ -117,7 +125,8 @@ static void try_group(struct search *search, uint32_t number, uint32_t needed)
     if (!is_sound)
         group_bitmap_damaged(volume, number, BITMAP_OF_BLOCKS,
                              "it shows the filesystem's own blocks as free");
-    search->has_met_damage = group->has_lost_blocks;
+    if (group->has_lost_blocks && !has_result(search))
+        recount_wanted(search);
 }
 
 static void try_every_group(struct search *search, uint32_t first, uint32_t needed)
@@ -149,21 +158,17 @@ int blocks_allocate(struct handle *handle, struct volume *volume,
                     const struct block_request *request, struct block_range *given)
 {
     uint32_t count = min_u64(request->count, volume->geometry.blocks_per_group);
-    struct search search;
-    /* It ends, since a group is given up only once and is then skipped. */
-    do {
-        search = (struct search){.handle = handle, .volume = volume, .request = request};
-        search.wanted = space_take(volume, count, request->reach);
-        if (search.wanted == 0)
-            return -ENOSPC;
-        search_volume(&search);
-        space_give_back(volume, search.wanted - (search.given.end - search.given.first));
-    } while (search.has_met_damage && !has_result(&search));
+    struct search search = {.handle = handle, .volume = volume, .request = request};
+    search.wanted = space_take(volume, count, request->reach);
+    if (search.wanted == 0)
+        return -ENOSPC;
+    search_volume(&search);
+    space_give_back(volume, search.wanted - (search.given.end - search.given.first));
 
     *given = search.given;
     if (has_result(&search))
         return 0;
-    return search.error ? search.error : -ENOSPC;
+    return search.error && search.wanted > 0 ? search.error : -ENOSPC;
 }
 
 static void hold_until_commit(struct space *space, struct held_range range)
