@@ -8,7 +8,7 @@ import pytest
 
 from harness import samples
 from harness.calls import assert_holds, fails_with, fsync_path, noise, opened, opened_across_crash
-from harness.host import MIB, run, wait_until
+from harness.host import AIOSFS, MIB, run, wait_until
 
 BLOCK = 4096
 GROUPS = 4
@@ -257,3 +257,22 @@ def test_deleting_from_it_loses_nothing_else(lab, image, kind, is_orphan):
     with lab.kernel(image, "ro") as root:
         assert_holds(root / "accepted", b"accepted")
         assert {path.name for path in root.rglob("*")} == {"small", "accepted", "lost+found"}
+
+
+@pytest.mark.parametrize("kind", ["Block", "Inode"])
+@pytest.mark.parametrize("errors", ["remount-ro", "panic"])
+def test_an_orphan_in_it_fails_one_mount_only(lab, image, kind, errors):
+    mount = lab.mount(image)
+    with opened_across_crash(mount.root / "old"):
+        (mount.root / "old").unlink()
+        fsync_path(mount.root)
+        mount.crash()
+    # Replayed first, since the log may hold a good copy of the bitmap.
+    image.debugfs("journal_run", write=True)
+    break_checksum(image, kind)
+    result = run(AIOSFS, "-o", f"errors={errors}", image, lab.new_folder(), check=False)
+    assert result.returncode == 32
+    assert "damaged" in result.stderr
+    mount = lab.mount(image, f"errors={errors}")
+    assert os.listdir(mount.root) == ["lost+found"]
+    stop(mount)
