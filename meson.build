@@ -130,6 +130,7 @@ core_sources = files(
   'src/fs/fast_commit.c',
   'src/fs/fast_files.c',
   'src/fs/fast_names.c',
+  'src/fs/fast_outcome.c',
   'src/fs/fast_ranges.c',
   'src/fs/features.c',
   'src/fs/files.c',

@@ -265,7 +265,7 @@ void blocks_set_aside(struct volume *volume, uint64_t pblk, uint32_t count)
     for (uint64_t end = pblk + count; pblk < end; pblk += count) {
         uint32_t number = group_of_block(geometry, pblk);
         struct group *group = &volume->groups[number];
-        count = min_u64(end, group_first_block(geometry, number + 1)) - pblk;
+        count = min_u64(end - pblk, blocks_to_group_end(geometry, pblk));
         pthread_mutex_lock(&group->mutex);
         mark_held(geometry, group, pblk - group_first_block(geometry, number), count);
         pthread_mutex_unlock(&group->mutex);

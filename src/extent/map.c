@@ -170,9 +170,7 @@ int map_fill(struct handle *handle, struct block_map *map, const struct fill *fi
 static int free_run(struct handle *handle, struct block_map *map, struct extent *run,
                     bool holds_metadata)
 {
-    const struct geometry *geometry = &map->volume->geometry;
-    uint64_t group_end = group_first_block(geometry, group_of_block(geometry, run->pblk) + 1);
-    run->length = min_u64(run->length, group_end - run->pblk);
+    run->length = min_u64(run->length, blocks_to_group_end(&map->volume->geometry, run->pblk));
     if (holds_metadata)
         run->length = min_u64(run->length, METADATA_BLOCKS_PER_STEP);
 
@@ -213,7 +211,7 @@ static int place_run(struct handle *handle, struct block_map *map, const struct 
     bool was_mapped = old->state != EXTENT_HOLE;
     bool is_mapped = run->state != EXTENT_HOLE;
     run->length = min_u64(run->length, old->length);
-    if (!was_mapped && !is_mapped)
+    if (old->state == run->state && (!is_mapped || old->pblk == run->pblk))
         return 0;
     if (map->kind == MAP_INDIRECT) {
         if (run->state == EXTENT_UNWRITTEN || (run->pblk + run->length - is_mapped) >> 32)
@@ -237,10 +235,7 @@ int map_place(struct handle *handle, struct block_map *map, struct extent *rest)
     if (!err)
         err = place_run(handle, map, &old, &run);
     unlock(&map->lock, RANK_BLOCK_MAP);
-    if (err)
-        return err;
-    rest->lblk += run.length;
-    rest->pblk += rest->state == EXTENT_HOLE ? 0 : run.length;
-    rest->length -= run.length;
-    return 0;
+    if (!err)
+        extent_skip(rest, run.length);
+    return err;
 }

@@ -31,6 +31,14 @@ static inline uint32_t extent_end(const struct extent *extent)
     return extent->lblk + extent->length;
 }
 
+/* Drops its first `count` blocks. */
+static inline void extent_skip(struct extent *extent, uint32_t count)
+{
+    extent->lblk += count;
+    extent->pblk += extent->state == EXTENT_HOLE ? 0 : count;
+    extent->length -= count;
+}
+
 typedef struct ext3_extent_header extent_node;
 
 void extent_node_init(extent_node *node, size_t node_bytes, unsigned depth);

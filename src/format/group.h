@@ -43,6 +43,11 @@ static inline uint32_t group_of_block(const struct geometry *geometry, uint64_t 
     return (pblk - geometry->first_data_block) / geometry->blocks_per_group;
 }
 
+static inline uint32_t blocks_to_group_end(const struct geometry *geometry, uint64_t pblk)
+{
+    return group_first_block(geometry, group_of_block(geometry, pblk) + 1) - pblk;
+}
+
 static inline uint32_t group_of_inode(const struct geometry *geometry, uint32_t ino)
 {
     return (ino - 1) / geometry->inodes_per_group;

@@ -2,8 +2,8 @@
  * Replay of Linux's fast commits. It is ours because e2fsck 1.47.0's loses files.
  *
  * The records are applied by the ordinary code, on one fiber and so without locks, while an overlay
- * keeps all writes from the device. What the overlay then holds goes to the log as the transaction
- * that Linux never finished. A failure or a power cut thus leaves the fast commits as they were.
+ * keeps all writes from the device. What the overlay then holds goes to the log as one transaction,
+ * which takes their place. A failure or a power cut before that leaves them as they were.
  */
 #pragma once
 
@@ -31,6 +31,22 @@ struct fast_replay {
     RB_HEAD(fast_files, fast_file) files;
 };
 
+/* A range of a regular file, as the newest record of it says, or blocks past the file's end. */
+struct fast_piece {
+    RB_ENTRY(fast_piece) node;
+    STAILQ_ENTRY(fast_piece) link;
+    struct inode *inode;
+    struct extent range;
+};
+
+/* No two of its pieces overlap within a file. */
+struct fast_outcome {
+    RB_HEAD(fast_pieces, fast_piece) by_place;
+    STAILQ_HEAD(, fast_piece) newest_first;
+};
+
+RB_PROTOTYPE(fast_pieces, fast_piece, node, compare_pieces)
+
 /* fast_commit.c */
 /* Afterwards the volume must be opened again, and unless it is read-only, its log replayed. */
 int fast_commits_replay(struct fs *fs, const struct fast_commits *commits);
@@ -48,6 +64,10 @@ void fast_files_release(struct fast_replay *replay);
 
 /* fast_names.c: all but the ranges. */
 int fast_apply_names(struct fast_replay *replay);
+
+/* fast_outcome.c: release it whatever the result. */
+int fast_outcome_find(struct fast_replay *replay, struct fast_outcome *outcome);
+void fast_outcome_release(struct fast_outcome *outcome);
 
 /* fast_ranges.c */
 /* First of all: new directory and tree blocks must not take the place of the files' data. */

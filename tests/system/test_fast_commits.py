@@ -343,6 +343,32 @@ def test_a_huge_file_that_grows_over_its_spare_blocks_needs_little_log(lab):
     dirty.assert_clean()
 
 
+def with_scattered_spare_blocks(lab, image, files, extents):
+    """The disk is full, and the fast commit changes nothing but the modes."""
+    with lab.kernel(image, "commit=600") as root:
+        block = os.statvfs(root).f_bsize
+        paths = [root / str(number) for number in range(files)]
+        for path in paths:
+            with opened(path) as fd:
+                for number in range(extents):
+                    fallocate(fd, KEEP_SIZE, 2 * number * block, block)
+        with opened(root / "filler") as fd, pytest.raises(OSError, match="No space"):
+            fallocate(fd, 0, 0, 1024 * MIB)
+        run("sync", "-f", root)
+        for path in paths:
+            path.chmod(0o600)
+        fsync_path(paths[0])
+        return image.copy("dirty")
+
+
+@pytest.mark.parametrize(("block", "files", "extents"), [(4096, 400, 6), (1024, 1, 30_000)])
+def test_spare_blocks_that_stay_cost_no_space(lab, block, files, extents):
+    image = lab.image(features="fast_commit", block=block, mke2fs=ROOMY_JOURNAL)
+    dirty = with_scattered_spare_blocks(lab, image, files, extents)
+    assert_recovers(lab, dirty, lab.kernel_snapshot(image))
+    assert dirty.header()["Free blocks"] == image.header()["Free blocks"]
+
+
 def test_fast_commits_whose_outcome_is_already_in_place(lab):
     image = lab.image(features="fast_commit", block=4096)
     with lab.kernel(image) as root:
