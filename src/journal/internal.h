@@ -104,6 +104,7 @@ uint32_t log_capacity(const struct journal *journal);
 bool log_must_rewind(const struct journal *journal, size_t blocks);
 uint32_t log_advance(const struct journal *journal, uint32_t position, uint32_t blocks);
 uint64_t log_offset(const struct journal *journal, uint32_t position);
+tid_t log_fresh_tid(const struct journal *journal);
 /* `start` is 0 for an empty log. */
 int log_write_tail(struct journal *journal, uint32_t start, tid_t tid);
 

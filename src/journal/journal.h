@@ -92,7 +92,7 @@ int journal_has_fast_commits(struct journal *journal, bool *found);
  * commits are only read, and stay in force behind a log with no transactions. Zero `*fast` first.
  */
 int journal_replay(struct journal *journal, struct fast_commits *fast);
-/* Logs `changes` as the transaction that those belong to, which ends them. Logs no failure. */
+/* Logs `changes` as one transaction in their place, for the next replay. Logs no failure. */
 int journal_supersede_fast_commits(struct journal *journal, struct cache *cache,
                                    struct overlay *changes);
 /* Starts an empty log. The volume must already be marked as needing recovery. */

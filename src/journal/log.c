@@ -42,6 +42,12 @@ uint64_t log_offset(const struct journal *journal, uint32_t position)
     return (extent->pblk + position - extent->lblk) * journal->super.block_bytes;
 }
 
+/* Far from whatever the log's blocks still hold: even another volume's passes a v1 checksum. */
+tid_t log_fresh_tid(const struct journal *journal)
+{
+    return (tid_t)journal->super.sequence + (1U << 24) + random_u32() % (1U << 28);
+}
+
 static int write_super(struct journal *journal, const struct jbd2_super *super)
 {
     jbd2_super_encode(super, journal->super_block);
@@ -150,8 +156,7 @@ int journal_activate(struct journal *journal, struct cache *cache,
     journal->max_transaction_blocks =
         max_u64(min_u64(log_share, cache->page_count / 16), MIN_TRANSACTION_BLOCKS);
 
-    /* Far from whatever the log's blocks still hold: even another volume's passes a v1 checksum. */
-    tid_t tid = (tid_t)journal->super.sequence + (1U << 24) + random_u32() % (1U << 28);
+    tid_t tid = log_fresh_tid(journal);
     journal->committed_tid = tid - 1;
     journal->running = transaction_create(tid);
     return has_log(journal) ? start_log(journal, tid) : 0;

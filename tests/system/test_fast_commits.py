@@ -207,22 +207,38 @@ def test_a_temporary_file_that_is_made_and_named_at_once(lab):
     assert_recovers(lab, *crashed_after(lab, lambda *_: None, work))
 
 
+def mount_until_write(lab, image, number, *strace_options):
+    """Kill the mount before that write, and return its reads and writes."""
+    calls = lab.new_folder() / "calls"
+    strace = ["strace", "-f", "-o", calls, "-e", "trace=preadv,pwritev2", *strace_options]
+    strace += ["-e", f"inject=pwritev2:signal=KILL:when={number}"]
+    options = ["-f", "-o", "backend=sync,workers=1"]
+    result = run(*strace, AIOSFS, image, lab.new_folder(), *options, check=False, timeout=30)
+    assert result.returncode == -signal.SIGKILL, result.stderr
+    return calls.read_text().splitlines()
+
+
+def assert_has_contents(lab, image, expected, number):
+    with lab.kernel(image) as root:
+        found = tree.snapshot(root)
+    for name, facts in expected.items():
+        assert found[name].get("content") == facts.get("content"), (number, name)
+
+
 def test_a_kill_at_any_write_of_the_replay_leaves_all_for_the_next(lab):
     dirty, expected = with_many_creates(lab)
     expected = without_directory_times(expected)
     kills_after_commit = 0
     for number in itertools.count(1):
         cut = dirty.copy("cut")
-        kill = f"inject=pwritev2:signal=KILL:when={number}"
-        options = ["-f", "-o", "backend=sync,workers=1"]
-        strace = ["strace", "-f", "-o", os.devnull, "-e", kill]
-        result = run(*strace, AIOSFS, cut, lab.new_folder(), *options, check=False, timeout=30)
-        assert result.returncode == -signal.SIGKILL, result.stderr
-        kills_after_commit += not has_fast_commits(cut)
-        with lab.kernel(cut.copy("for-the-kernel")) as root:
-            found = tree.snapshot(root)
-        for name, facts in expected.items():
-            assert found[name].get("content") == facts.get("content"), (number, name)
+        mount_until_write(lab, cut, number)
+        assert_has_contents(lab, cut.copy("for-the-kernel"), expected, number)
+        # Until then e2fsck would replay them itself, which it gets wrong.
+        if not has_fast_commits(cut):
+            kills_after_commit += 1
+            checked = cut.copy("for-e2fsck")
+            assert run("e2fsck", "-fp", checked, check=False).returncode <= 1
+            assert_has_contents(lab, checked, expected, number)
         mount = lab.mount(cut)
         tree.assert_same(expected, tree.snapshot(mount.root), f"killed at write {number}")
         mount.unmount()
@@ -230,6 +246,24 @@ def test_a_kill_at_any_write_of_the_replay_leaves_all_for_the_next(lab):
         if kills_after_commit == 3:
             break
     assert number > 6
+
+
+def test_an_unreadable_block_that_the_replay_only_overwrites(lab):
+    dirty, expected = with_many_creates(lab)
+    for last_write in itertools.count(1):
+        cut = dirty.copy("cut")
+        calls = mount_until_write(lab, cut, last_write)
+        if not has_fast_commits(cut):
+            break
+    lab.mount(cut).unmount()
+    new_directory_block = cut.extents("/")[-1].pblk
+    reads = [call for call in calls if "preadv(" in call]
+    (index,) = (at for at, read in enumerate(reads) if f" {new_directory_block * 4096})" in read)
+    inject = f"inject=preadv:error=EIO:when={index + 1}"
+    calls = mount_until_write(lab, dirty, last_write, "-e", inject)
+    assert any("INJECTED" in call for call in calls)
+    assert not has_fast_commits(dirty)
+    assert_has_contents(lab, dirty, expected, last_write)
 
 
 def fast_commit_offset(image, index):
