@@ -544,6 +544,19 @@ def test_a_journal_with_room_for_fast_commits_but_none(lab):
     lab.verify(mount)
 
 
+def test_e2fsck_replays_our_log_beside_old_fast_commits(lab):
+    """It would drop the whole log if the journal still announced them."""
+    image = with_fast_commits(lab)
+    mount = lab.mount(image, "commit=600")
+    (mount.root / "ours").write_bytes(noise(5000))
+    fsync_path(mount.root / "ours")
+    mount.crash()
+    assert run("e2fsck", "-fp", image, check=False).returncode <= 1
+    with lab.kernel(image) as root:
+        assert_holds(root / "file", b"first" + noise(9000))
+        assert_holds(root / "ours", noise(5000))
+
+
 def test_the_log_stays_out_of_the_room_for_fast_commits(lab):
     """Linux takes the last 16 of these 1040 blocks, and aborts if our log ends among them."""
     image = lab.image(features="fast_commit", block=4096, mke2fs=["-J", "size=4"])
