@@ -190,7 +190,8 @@ static void mark_held(const struct geometry *geometry, struct group *group, uint
     bitmap_fill(group->held, start, count, true);
 }
 
-int blocks_free(struct handle *handle, struct volume *volume, uint64_t pblk, uint32_t count)
+static int free_range(struct handle *handle, struct volume *volume, uint64_t pblk, uint32_t count,
+                      bool holds)
 {
     const struct geometry *geometry = &volume->geometry;
     uint32_t number = group_of_block(geometry, pblk);
@@ -209,15 +210,32 @@ int blocks_free(struct handle *handle, struct volume *volume, uint64_t pblk, uin
         err = group_bitmap_damaged(volume, number, BITMAP_OF_BLOCKS,
                                    "it shows blocks in use as free");
     } else {
-        mark_held(geometry, group, start, count);
         bitmap_fill(bitmap->data, start, count, false);
-        group->held_count += count;
         group->record.free_blocks += count;
+        if (holds) {
+            mark_held(geometry, group, start, count);
+            group->held_count += count;
+        } else {
+            group->longest_free = group->record.free_blocks;
+        }
         group_bitmap_end_change(handle, volume, number, BITMAP_OF_BLOCKS, bitmap);
-        hold_until_commit(&volume->space, (struct held_range){handle->tid, pblk, count});
+        if (holds)
+            hold_until_commit(&volume->space, (struct held_range){handle->tid, pblk, count});
+        else
+            space_give_back(volume, count);
     }
     page_put(volume->cache, bitmap);
     return err;
+}
+
+int blocks_free(struct handle *handle, struct volume *volume, uint64_t pblk, uint32_t count)
+{
+    return free_range(handle, volume, pblk, count, true);
+}
+
+int blocks_free_from_map(struct handle *handle, struct volume *volume, uint64_t pblk)
+{
+    return free_range(handle, volume, pblk, 1, !volume->is_replaying);
 }
 
 /* With the space's mutex held. */

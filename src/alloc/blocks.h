@@ -24,6 +24,11 @@ int blocks_allocate(struct handle *handle, struct volume *volume,
                     const struct block_request *request, struct block_range *given);
 /* The range lies within one group. It is not reused until the handle's transaction commits. */
 int blocks_free(struct handle *handle, struct volume *volume, uint64_t pblk, uint32_t count);
+/*
+ * The same for a map's own block, but a replay may reuse it at once, unless it is set aside: it
+ * writes nothing in place, and its order can shrink and regrow trees that Linux's left alone.
+ */
+int blocks_free_from_map(struct handle *handle, struct volume *volume, uint64_t pblk);
 void blocks_release_committed(struct volume *volume, tid_t committed);
 
 /* For a replay, where Linux has chosen the blocks. Both take only ordinary ones. */

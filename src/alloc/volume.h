@@ -66,6 +66,7 @@ struct volume {
     struct device *device;
     struct cache *cache;
     struct journal *journal; /* NULL on a read-only mount */
+    bool is_replaying;       /* Linux's fast commits, into an overlay */
 
     struct page *super_buffer;
     struct ext2_super_block *super;

@@ -95,7 +95,7 @@ int map_block_free(struct handle *handle, struct block_map *map, uint64_t pblk)
 {
     journal_forget(handle, pblk);
     *map->block_count -= *map->block_count > 0;
-    return blocks_free(handle, map->volume, pblk, 1);
+    return blocks_free_from_map(handle, map->volume, pblk);
 }
 
 static int apply(struct handle *handle, struct block_map *map, const struct extent *change,

@@ -13,7 +13,7 @@ int fast_refuse(const struct fast_replay *replay, const char *problem)
                        replay->fs->device->path, problem);
 }
 
-/* Freed blocks stay held to the end: a later record may want them. */
+/* Freed data blocks stay held to the end: a later record may want them. */
 static void ignore_commit(void *context UNUSED, tid_t tid UNUSED)
 {
 }
@@ -47,8 +47,10 @@ static int apply_in_memory(struct fast_replay *replay)
     if (err)
         return err;
     err = journal_activate(volume->journal, volume->cache, &config);
+    volume->is_replaying = true;
     if (!err)
         err = apply(replay);
+    volume->is_replaying = false;
     if (!err)
         err = journal_deactivate(volume->journal);
     journal_close(volume->journal);

@@ -23,7 +23,7 @@ int fast_set_ranges_aside(struct fast_replay *replay)
     return 0;
 }
 
-/* The map stays: its own blocks, once freed, could not be used again within the replay. */
+/* The map stays, so that place() need only change what differs. */
 static int give_up(struct handle *handle, struct inode *inode, struct extent rest)
 {
     struct extent old;

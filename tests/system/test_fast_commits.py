@@ -14,6 +14,7 @@ import pytest
 from harness import tree
 from harness.calls import (
     KEEP_SIZE,
+    PUNCH_HOLE,
     assert_holds,
     fallocate,
     fsync_path,
@@ -400,6 +401,35 @@ def test_spare_blocks_that_stay_cost_no_space(lab, block, files, extents):
     image = lab.image(features="fast_commit", block=block, mke2fs=ROOMY_JOURNAL)
     dirty = with_scattered_spare_blocks(lab, image, files, extents)
     assert_recovers(lab, dirty, lab.kernel_snapshot(image))
+    assert dirty.header()["Free blocks"] == image.header()["Free blocks"]
+
+
+def test_trees_that_shrink_and_grow_again_cost_no_space(lab):
+    """Linux adds before it punches, and keeps each leaf. The replay meets the holes first."""
+    image = lab.image(features="fast_commit", block=4096, mke2fs=ROOMY_JOURNAL)
+    with lab.kernel(image, "commit=600") as root:
+        paths = [root / str(number) for number in range(400)]
+        for path in paths:
+            with opened(path) as fd:
+                for lblk in (0, 2, 4, 6, 8):
+                    os.pwrite(fd, noise(4096), lblk * 4096)
+        (root / "room").write_bytes(noise(1220 * 4096))
+        run("sync", "-f", root)
+        with opened(root / "filler") as fd, pytest.raises(OSError, match="No space"):
+            fallocate(fd, 0, 0, 1024 * MIB)
+        (root / "room").unlink()
+        run("sync", "-f", root)
+        paths[0].chmod(0o600)
+        run("sync", "-f", root)
+        for number, path in enumerate(paths, 1):
+            with opened(path) as fd:
+                for lblk in (10, 12, 14):
+                    fallocate(fd, 0, lblk * 4096, 4096)
+                fallocate(fd, PUNCH_HOLE, 0, 5 * 4096)
+                if number % 20 == 0:
+                    os.fsync(fd)
+        dirty = image.copy("dirty")
+    assert_recovers(lab, dirty, lab.kernel_snapshot(image), at_least=20)
     assert dirty.header()["Free blocks"] == image.header()["Free blocks"]
 
 
