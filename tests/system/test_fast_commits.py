@@ -1,5 +1,6 @@
 """Journals with room for Linux's fast commits, and the replay of those."""
 
+import errno
 import itertools
 import json
 import os
@@ -16,6 +17,7 @@ from harness.calls import (
     KEEP_SIZE,
     PUNCH_HOLE,
     assert_holds,
+    fails_with,
     fallocate,
     fsync_path,
     link_descriptor,
@@ -378,6 +380,11 @@ def test_a_huge_file_that_grows_over_its_spare_blocks_needs_little_log(lab):
     dirty.assert_clean()
 
 
+def preallocate_all_free_space(root):
+    with opened(root / "filler") as fd, fails_with(errno.ENOSPC):
+        fallocate(fd, 0, 0, 1024 * MIB)
+
+
 def with_scattered_spare_blocks(lab, image, files, extents):
     """The disk is full, and the fast commit changes nothing but the modes."""
     with lab.kernel(image, "commit=600") as root:
@@ -387,8 +394,7 @@ def with_scattered_spare_blocks(lab, image, files, extents):
             with opened(path) as fd:
                 for number in range(extents):
                     fallocate(fd, KEEP_SIZE, 2 * number * block, block)
-        with opened(root / "filler") as fd, pytest.raises(OSError, match="No space"):
-            fallocate(fd, 0, 0, 1024 * MIB)
+        preallocate_all_free_space(root)
         run("sync", "-f", root)
         for path in paths:
             path.chmod(0o600)
@@ -415,8 +421,7 @@ def test_trees_that_shrink_and_grow_again_cost_no_space(lab):
                     os.pwrite(fd, noise(4096), lblk * 4096)
         (root / "room").write_bytes(noise(1220 * 4096))
         run("sync", "-f", root)
-        with opened(root / "filler") as fd, pytest.raises(OSError, match="No space"):
-            fallocate(fd, 0, 0, 1024 * MIB)
+        preallocate_all_free_space(root)
         (root / "room").unlink()
         run("sync", "-f", root)
         paths[0].chmod(0o600)
