@@ -22,8 +22,7 @@ void log_line(const char *format, ...)
 
     /* Paths may hold anything, and must not forge a line or drive a terminal. */
     for (char *at = line; *at; at++)
-        if ((unsigned char)*at < ' ' || *at == 0x7f)
-            *at = '?';
+        memset(at, '?', control_length(at));
 
     if (use_syslog && !log_file)
         syslog(LOG_WARNING, "%s", line);

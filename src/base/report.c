@@ -47,10 +47,13 @@ void report_string(struct report *report, const char *key, const char *value)
     fputs(report->as_json ? "\"" : "", report->out);
     for (const unsigned char *at = (const unsigned char *)value; *at;) {
         size_t length = utf8_length(at);
-        if (length == 0 || *at < ' ' || *at == 0x7f || (report->as_json && strchr("\"\\", *at)))
+        if (length == 0 || control_length((const char *)at) > 0 ||
+            (report->as_json && strchr("\"\\", *at))) {
+            at += length > 1; /* a control character's last byte is its code point */
             fprintf(report->out, "\\u%04x", *at++);
-        else
+        } else {
             at += max_u64(fwrite(at, 1, length, report->out), length);
+        }
     }
     fputs(report->as_json ? "\"" : "\n", report->out);
 }

@@ -83,3 +83,12 @@ static inline bool is_power_of_two(uint64_t value)
 {
     return value != 0 && (value & (value - 1)) == 0;
 }
+
+/* The length in UTF-8 of the control character that begins the string, or 0. It must not be "". */
+static inline size_t control_length(const char *text)
+{
+    const unsigned char *bytes = (const unsigned char *)text;
+    if (bytes[0] == 0xc2 && bytes[1] >= 0x80 && bytes[1] < 0xa0)
+        return 2;
+    return bytes[0] < ' ' || bytes[0] == 0x7f;
+}

@@ -112,6 +112,7 @@ def test_a_missing_source(lab):
 
 def test_a_name_cannot_forge_a_log_line_or_drive_a_terminal(lab):
     assert "one?two?[2J?" in lab.refusal(lab.folder / "one\ntwo\x1b[2J\x7f")
+    assert "é??2J" in lab.refusal(lab.folder / "é\x9b2J")
 
 
 @pytest.mark.parametrize("make", [os.mkdir, os.mkfifo])

@@ -4,6 +4,7 @@ import bz2
 import gzip
 import json
 import lzma
+import os
 import threading
 
 import pytest
@@ -172,6 +173,21 @@ def test_without_io_uring(lab, kind):
     samples.populate(mount.root / "samples")
     run(host.WORKLOAD, mount.root, "/usr/include/linux/usb", 2)
     lab.verify(mount, image)
+
+
+@pytest.mark.parametrize(
+    ("label", "parsed", "shown"),
+    [
+        (b'"\\\n\x1b[2J', '"\\\n\x1b[2J', r'"\\u000a\u001b[2J'),
+        ("é\x9b2J\xa9".encode(), "é\x9b2J\xa9", "é\\u009b2J\xa9"),
+        (b"\xff" + 14 * b"a" + b"\xc2", f"\xff{14 * 'a'}\xc2", rf"\u00ff{14 * 'a'}\u00c2"),
+    ],
+    ids=["C0 controls", "C1 controls", "not UTF-8"],
+)
+def test_a_label_cannot_break_json_or_drive_a_terminal(lab, label, parsed, shown):
+    image = lab.image(mke2fs=["-L", os.fsdecode(label)])
+    assert probe(image)["label"] == parsed
+    assert f" {shown}\n" in run(AIOSCTL, "probe", image).stdout
 
 
 def test_a_probe_agrees_with_a_mount_and_changes_nothing(lab):
