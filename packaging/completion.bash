@@ -6,10 +6,10 @@ _aiosfs_offer() {
 }
 
 _aiosfs_mount_options() {
-	local words='ro rw kernel fakeroot uid= gid= umask= partition= offset= norecovery discard
+	local words='ro rw kernel fakeroot uid= gid= umask= partition= offset= sb= norecovery discard
 		directio lockfile= cache_size= commit= workers= writeback_cache relatime noatime strictatime
 		nodiratime noacl minixdf data= errors= transport= backend= commit_mode= poll= lane= allow_other
-		auto_unmount fsname='
+		auto_unmount fsname= nosymfollow grpid nouid32 resuid= resgid= max_dir_size_kb= data_err='
 	local last=${1##*,}
 	compopt -o nospace 2>/dev/null
 	_aiosfs_offer "$words" "$last" "${1%"$last"}"
@@ -29,9 +29,10 @@ _aiosctl() {
 	elif [[ $2 == -* ]]; then
 		_aiosfs_offer '--json --watch --help --version' "$2"
 	elif ((COMP_CWORD == 1)); then
-		_aiosfs_offer 'stats umount probe' "$2"
+		_aiosfs_offer 'stats sync umount writable remount probe' "$2"
 	elif [[ ${COMP_WORDS[1]} != probe ]]; then
-		_aiosfs_offer "$(findmnt -rn -t fuse.aiosfs -o TARGET)" "$2"
+		_aiosfs_offer "$(findmnt -rn -o TARGET,FSTYPE,FS-OPTIONS |
+			awk '$2 ~ /^fuse.*\.aiosfs$/ || $3 ~ /,max_read=1095323475/ { print $1 }')" "$2"
 	fi
 }
 

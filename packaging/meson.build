@@ -5,7 +5,7 @@ helper_dir = get_option('helper_dir')
 if helper_dir == ''
   helper_dir = get_option('prefix') in ['/usr', '/usr/local'] ? '/sbin' : get_option('sbindir')
 endif
-foreach name : ['mount.fuse.aiosfs', 'umount.fuse.aiosfs']
+foreach name : ['fsck.fuse.aiosfs', 'mount.fuse.aiosfs', 'umount.fuse.aiosfs']
   configure_file(
     input: name + '.in',
     output: name,
@@ -13,6 +13,8 @@ foreach name : ['mount.fuse.aiosfs', 'umount.fuse.aiosfs']
     install_dir: helper_dir,
     install_mode: 'rwxr-xr-x',
   )
+  # They look a helper up by the type that is mounted, which differs for a block device.
+  install_symlink(name.replace('.fuse.', '.fuseblk.'), pointing_to: name, install_dir: helper_dir)
 endforeach
 
 install_symlink(
@@ -25,6 +27,7 @@ install_man(
   'man/aiosfs-compare.1',
   'man/aiosfs-run.1',
   'man/aiosfs.1',
+  'man/fsck.fuse.aiosfs.8',
   'man/mount.fuse.aiosfs.8',
   'man/umount.fuse.aiosfs.8',
 )

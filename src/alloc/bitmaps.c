@@ -41,23 +41,41 @@ static bool synthesise(const void *context, uint8_t *bitmap)
     memset(bitmap, 0, block_bytes);
     bitmap_fill(bitmap, bits, block_bytes * 8 - bits, true);
     if (expected->kind == BITMAP_OF_BLOCKS)
-        zones_mark_in_bitmap(expected->volume, expected->number, bitmap);
+        system_zones_mark_in_bitmap(expected->volume, expected->number, bitmap);
     return true;
+}
+
+static const char *verify_against(const struct expectation *expected,
+                                  const struct group_record *record, const uint8_t *bitmap)
+{
+    bool of_blocks = expected->kind == BITMAP_OF_BLOCKS;
+    uint32_t stored = of_blocks ? record->block_bitmap_checksum : record->inode_bitmap_checksum;
+    if (!(record->flags & uninitialised_flag(expected->kind)) &&
+        stored != checksum(&expected->volume->geometry, expected->kind, bitmap))
+        return BAD_CHECKSUM;
+    uint32_t free_count = of_blocks ? record->free_blocks : record->free_inodes;
+    if (bitmap_count_clear(bitmap, bits_in_use(expected)) != free_count)
+        return "it disagrees with the group's free count";
+    return NULL;
 }
 
 static const char *verify(const void *context, uint64_t pblk UNUSED, uint8_t *bitmap)
 {
     const struct expectation *expected = context;
     struct group_record record = group_snapshot(expected->volume, expected->number);
-    bool of_blocks = expected->kind == BITMAP_OF_BLOCKS;
-    uint32_t stored = of_blocks ? record.block_bitmap_checksum : record.inode_bitmap_checksum;
-    if (!(record.flags & uninitialised_flag(expected->kind)) &&
-        stored != checksum(&expected->volume->geometry, expected->kind, bitmap))
-        return BAD_CHECKSUM;
-    uint32_t free_count = of_blocks ? record.free_blocks : record.free_inodes;
-    if (bitmap_count_clear(bitmap, bits_in_use(expected)) != free_count)
-        return "it disagrees with the group's free count";
-    return NULL;
+    return verify_against(expected, &record, bitmap);
+}
+
+const char *group_verify_change(struct volume *volume, uint32_t number, enum bitmap_kind kind,
+                                const struct page *bitmap)
+{
+    struct group_record stored;
+    const char *problem = group_load(volume, number, &stored);
+    if (!problem && !group_lies_in_volume(&volume->geometry, &stored))
+        problem = "its descriptor points outside the volume";
+    return problem
+               ? problem
+               : verify_against(&(struct expectation){volume, number, kind}, &stored, bitmap->data);
 }
 
 void group_bitmap_give_up(struct volume *volume, uint32_t number, enum bitmap_kind kind)

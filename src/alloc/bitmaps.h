@@ -8,10 +8,13 @@ enum bitmap_kind {
     BITMAP_OF_INODES,
 };
 
-/* If the bitmap turns out to be damaged, this also gives it up. */
+/* If the bitmap turns out to be damaged, this also calls group_bitmap_give_up(). */
 int group_bitmap_get(struct volume *volume, uint32_t number, enum bitmap_kind kind,
                      struct page **bitmap);
-/* Nothing more is allocated from it, or counted as usable. Hold no mutex. */
+/* With no handle open: verifies a changed bitmap, and the descriptor that changed with it. */
+const char *group_verify_change(struct volume *volume, uint32_t number, enum bitmap_kind kind,
+                                const struct page *bitmap);
+/* Nothing more is allocated from the bitmap, or counted as usable. Hold no mutex. */
 void group_bitmap_give_up(struct volume *volume, uint32_t number, enum bitmap_kind kind);
 /* volume_damaged(), for a bitmap that loaded and then proved wrong. Also gives it up. */
 int group_bitmap_damaged(struct volume *volume, uint32_t number, enum bitmap_kind kind,

@@ -5,7 +5,7 @@
 
 enum {
     /* Free blocks can move behind a search's back, so the last resort is tried more than once. */
-    LAST_RESORT_PASSES = 3
+    LAST_RESORT_SCANS = 3
 };
 
 struct held_range {
@@ -37,7 +37,7 @@ static bool is_over(const struct search *search)
 static void recount_wanted(struct search *search)
 {
     space_give_back(search->volume, search->wanted);
-    search->wanted = space_take(search->volume, search->wanted, search->request->reach);
+    search->wanted = space_take(search->volume, search->wanted, search->request->space_class);
 }
 
 /* The start of the first free run of `needed` blocks from `from` on, or `end`. */
@@ -103,7 +103,7 @@ static void try_group(struct search *search, uint32_t number, uint32_t needed)
     pthread_mutex_lock(&group->mutex);
     uint32_t start =
         needed ? choose_start(group, bitmap->data, end, needed) : search->request->goal - base;
-    /* Another may have given the group up while its bitmap was loading. */
+    /* Another fiber may have given the group up while its bitmap was loading. */
     uint32_t limit =
         group->has_lost_blocks ? start : min_u64(end, (uint64_t)start + search->wanted);
     uint32_t count = bitmap_find(bitmap->data, group->held, start, limit, true) - start;
@@ -113,6 +113,8 @@ static void try_group(struct search *search, uint32_t number, uint32_t needed)
         group->record.free_blocks -= count;
         if (needed || start + count >= group->cursor)
             group->cursor = min_u64(end, (uint64_t)start + count + search->request->growing_room);
+        if (needed || start == group->room_start)
+            group->room_start = start + count;
         search->given = (struct block_range){base + start, base + start + count};
         bool must_wait = is_being_discarded(group, search->given);
         group_bitmap_end_change(search->handle, volume, number, BITMAP_OF_BLOCKS, bitmap);
@@ -150,7 +152,7 @@ static void search_volume(struct search *search)
         try_every_group(search, first, min_u64(search->wanted + request->growing_room, most));
     for (uint32_t needed = min_u64(search->wanted, most); needed > 1; needed /= 8)
         try_every_group(search, first, needed);
-    for (unsigned pass = 0; pass < LAST_RESORT_PASSES; pass++)
+    for (unsigned scan = 0; scan < LAST_RESORT_SCANS; scan++)
         try_every_group(search, first, 1);
 }
 
@@ -159,7 +161,7 @@ int blocks_allocate(struct handle *handle, struct volume *volume,
 {
     uint32_t count = min_u64(request->count, volume->geometry.blocks_per_group);
     struct search search = {.handle = handle, .volume = volume, .request = request};
-    search.wanted = space_take(volume, count, request->reach);
+    search.wanted = space_take(volume, count, request->space_class);
     if (search.wanted == 0)
         return -ENOSPC;
     search_volume(&search);
@@ -169,6 +171,16 @@ int blocks_allocate(struct handle *handle, struct volume *volume,
     if (has_result(&search))
         return 0;
     return search.error && search.wanted > 0 ? search.error : -ENOSPC;
+}
+
+void blocks_return_room(struct volume *volume, uint64_t last_pblk)
+{
+    uint32_t number = group_of_block(&volume->geometry, last_pblk);
+    struct group *group = &volume->groups[number];
+    pthread_mutex_lock(&group->mutex);
+    if (group->room_start == last_pblk + 1 - group_first_block(&volume->geometry, number))
+        group->cursor = group->room_start;
+    pthread_mutex_unlock(&group->mutex);
 }
 
 static void hold_until_commit(struct space *space, struct held_range range)
@@ -190,8 +202,19 @@ static void mark_held(const struct geometry *geometry, struct group *group, uint
     bitmap_fill(group->held, start, count, true);
 }
 
-static int free_range(struct handle *handle, struct volume *volume, uint64_t pblk, uint32_t count,
-                      bool holds)
+/* With the group's mutex held. */
+static void unmark_held(struct group *group, uint32_t start, uint32_t count)
+{
+    bitmap_fill(group->held, start, count, false);
+    group->held_count -= count;
+    if (group->held_count == 0) {
+        free(group->held);
+        group->held = NULL;
+    }
+}
+
+static int clear_in_bitmap(struct handle *handle, struct volume *volume, uint64_t pblk,
+                           uint32_t count, bool holds)
 {
     const struct geometry *geometry = &volume->geometry;
     uint32_t number = group_of_block(geometry, pblk);
@@ -200,7 +223,7 @@ static int free_range(struct handle *handle, struct volume *volume, uint64_t pbl
     struct group *group = &volume->groups[number];
     struct page *bitmap;
     int err = group_bitmap_get(volume, number, BITMAP_OF_BLOCKS, &bitmap);
-    /* Under a damaged bitmap they leak: failing now would abort the journal. */
+    /* Under a damaged bitmap the blocks leak: failing now would abort the journal. */
     if (err)
         return group->has_lost_blocks ? 0 : err;
 
@@ -219,23 +242,76 @@ static int free_range(struct handle *handle, struct volume *volume, uint64_t pbl
             group->longest_free = group->record.free_blocks;
         }
         group_bitmap_end_change(handle, volume, number, BITMAP_OF_BLOCKS, bitmap);
-        if (holds)
-            hold_until_commit(&volume->space, (struct held_range){handle->tid, pblk, count});
-        else
+        if (!holds)
             space_give_back(volume, count);
     }
     page_put(volume->cache, bitmap);
     return err;
 }
 
-int blocks_free(struct handle *handle, struct volume *volume, uint64_t pblk, uint32_t count)
+int blocks_disown(struct handle *handle, struct volume *volume, uint64_t pblk, uint32_t count)
 {
-    return free_range(handle, volume, pblk, count, true);
+    return clear_in_bitmap(handle, volume, pblk, count, true);
 }
 
-int blocks_free_from_map(struct handle *handle, struct volume *volume, uint64_t pblk)
+/* False where a damaged bitmap kept blocks_disown() from doing anything. */
+static bool is_held(struct volume *volume, uint64_t pblk, uint32_t count)
 {
-    return free_range(handle, volume, pblk, 1, !volume->is_replaying);
+    uint32_t number = group_of_block(&volume->geometry, pblk);
+    uint32_t start = pblk - group_first_block(&volume->geometry, number);
+    struct group *group = &volume->groups[number];
+    pthread_mutex_lock(&group->mutex);
+    bool holds_all =
+        group->held && bitmap_find(group->held, NULL, start, start + count, false) == start + count;
+    pthread_mutex_unlock(&group->mutex);
+    return holds_all;
+}
+
+/* With the group's mutex held, which it lets go of. The space's count is left as it is. */
+static void mark_used_and_unlock(struct handle *handle, struct volume *volume, uint32_t number,
+                                 struct page *bitmap, uint32_t start, uint32_t count)
+{
+    bitmap_fill(bitmap->data, start, count, true);
+    volume->groups[number].record.free_blocks -= count;
+    group_bitmap_end_change(handle, volume, number, BITMAP_OF_BLOCKS, bitmap);
+}
+
+int blocks_reown(struct handle *handle, struct volume *volume, uint64_t pblk, uint32_t count)
+{
+    if (!is_held(volume, pblk, count))
+        return 0;
+    uint32_t number = group_of_block(&volume->geometry, pblk);
+    uint32_t start = pblk - group_first_block(&volume->geometry, number);
+    struct group *group = &volume->groups[number];
+    struct page *bitmap;
+    int err = group_bitmap_get(volume, number, BITMAP_OF_BLOCKS, &bitmap);
+    if (err)
+        return err;
+    pthread_mutex_lock(&group->mutex);
+    unmark_held(group, start, count);
+    mark_used_and_unlock(handle, volume, number, bitmap, start, count);
+    page_put(volume->cache, bitmap);
+    return 0;
+}
+
+void blocks_free_disowned(struct handle *handle, struct volume *volume, uint64_t pblk,
+                          uint32_t count)
+{
+    if (is_held(volume, pblk, count))
+        hold_until_commit(&volume->space, (struct held_range){handle->tid, pblk, count});
+}
+
+int blocks_free(struct handle *handle, struct volume *volume, uint64_t pblk, uint32_t count)
+{
+    int err = blocks_disown(handle, volume, pblk, count);
+    if (!err)
+        blocks_free_disowned(handle, volume, pblk, count);
+    return err;
+}
+
+int blocks_free_at_once(struct handle *handle, struct volume *volume, uint64_t pblk)
+{
+    return clear_in_bitmap(handle, volume, pblk, 1, false);
 }
 
 /* With the space's mutex held. */
@@ -244,13 +320,7 @@ static void release_range(struct volume *volume, const struct held_range *range)
     uint32_t number = group_of_block(&volume->geometry, range->pblk);
     struct group *group = &volume->groups[number];
     pthread_mutex_lock(&group->mutex);
-    bitmap_fill(group->held, range->pblk - group_first_block(&volume->geometry, number),
-                range->count, false);
-    group->held_count -= range->count;
-    if (group->held_count == 0) {
-        free(group->held);
-        group->held = NULL;
-    }
+    unmark_held(group, range->pblk - group_first_block(&volume->geometry, number), range->count);
     if (group->has_lost_blocks)
         volume->space.lost_blocks += range->count;
     group->longest_free = group->record.free_blocks;
@@ -309,9 +379,7 @@ int blocks_claim(struct handle *handle, struct volume *volume, uint64_t pblk, ui
         pthread_mutex_unlock(&group->mutex);
         err = -EEXIST;
     } else {
-        bitmap_fill(bitmap->data, start, *count, true);
-        group->record.free_blocks -= *count;
-        group_bitmap_end_change(handle, volume, number, BITMAP_OF_BLOCKS, bitmap);
+        mark_used_and_unlock(handle, volume, number, bitmap, start, *count);
     }
     page_put(volume->cache, bitmap);
     return err;

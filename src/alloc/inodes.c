@@ -61,7 +61,8 @@ static int try_group(struct handle *handle, struct volume *volume, uint32_t numb
     uint32_t first_ino = number * geometry->inodes_per_group + 1;
     uint32_t from = least_ino - min_u64(least_ino, first_ino);
     pthread_mutex_lock(&group->mutex);
-    uint32_t slot = bitmap_find(bitmap->data, NULL, from, geometry->inodes_per_group, false);
+    uint32_t slot =
+        bitmap_find(bitmap->data, group->held_inodes, from, geometry->inodes_per_group, false);
     if (slot == geometry->inodes_per_group || group->has_lost_inodes) {
         pthread_mutex_unlock(&group->mutex);
         err = -ENOSPC;
@@ -128,14 +129,15 @@ int inode_number_claim(struct handle *handle, struct volume *volume, uint32_t in
     return err;
 }
 
-int inode_number_free(struct handle *handle, struct volume *volume, uint32_t ino, bool is_directory)
+int inode_number_disown(struct handle *handle, struct volume *volume, uint32_t ino,
+                        bool is_directory)
 {
     uint32_t number = group_of_inode(&volume->geometry, ino);
     uint32_t slot = (ino - 1) % volume->geometry.inodes_per_group;
     struct group *group = &volume->groups[number];
     struct page *bitmap;
     int err = group_bitmap_get(volume, number, BITMAP_OF_INODES, &bitmap);
-    /* Under a damaged bitmap it leaks: failing now would abort the journal. */
+    /* Under a damaged bitmap the number leaks: failing now would abort the journal. */
     if (err)
         return group->has_lost_inodes ? 0 : err;
 
@@ -144,7 +146,9 @@ int inode_number_free(struct handle *handle, struct volume *volume, uint32_t ino
         bitmap_fill(bitmap->data, slot, 1, false);
         group->record.free_inodes++;
         group->record.directories -= is_directory && group->record.directories > 0;
-        volume->free_inodes++;
+        if (!group->held_inodes)
+            group->held_inodes = must_zalloc(volume->geometry.block_bytes);
+        bitmap_fill(group->held_inodes, slot, 1, true);
         volume->lost_inodes += group->has_lost_inodes;
         group_bitmap_end_change(handle, volume, number, BITMAP_OF_INODES, bitmap);
     } else {
@@ -153,5 +157,49 @@ int inode_number_free(struct handle *handle, struct volume *volume, uint32_t ino
                                    "it shows an inode in use as free");
     }
     page_put(volume->cache, bitmap);
+    return err;
+}
+
+/* With the group's mutex held. False where a damaged bitmap kept the number from being disowned. */
+static bool end_hold(struct group *group, uint32_t slot)
+{
+    bool was_held = group->held_inodes && bitmap_test(group->held_inodes, slot);
+    if (was_held)
+        bitmap_fill(group->held_inodes, slot, 1, false);
+    return was_held;
+}
+
+int inode_number_reown(struct handle *handle, struct volume *volume, uint32_t ino)
+{
+    uint32_t number = group_of_inode(&volume->geometry, ino);
+    uint32_t slot = (ino - 1) % volume->geometry.inodes_per_group;
+    struct group *group = &volume->groups[number];
+    struct page *bitmap;
+    int err = group_bitmap_get(volume, number, BITMAP_OF_INODES, &bitmap);
+    if (err)
+        return err;
+    pthread_mutex_lock(&group->mutex);
+    if (end_hold(group, slot)) {
+        bitmap_fill(bitmap->data, slot, 1, true);
+        group->record.free_inodes--;
+        volume->lost_inodes -= group->has_lost_inodes;
+    }
+    group_bitmap_end_change(handle, volume, number, BITMAP_OF_INODES, bitmap);
+    page_put(volume->cache, bitmap);
+    return 0;
+}
+
+void inode_number_free_disowned(struct volume *volume, uint32_t ino)
+{
+    struct group *group = &volume->groups[group_of_inode(&volume->geometry, ino)];
+    pthread_mutex_lock(&group->mutex);
+    volume->free_inodes += end_hold(group, (ino - 1) % volume->geometry.inodes_per_group);
+    pthread_mutex_unlock(&group->mutex);
+}
+
+int inode_number_free(struct handle *handle, struct volume *volume, uint32_t ino, bool is_directory)
+{
+    int err = inode_number_disown(handle, volume, ino, is_directory);
+    inode_number_free_disowned(volume, ino);
     return err;
 }

@@ -3,7 +3,7 @@
 
 #include "alloc/volume.h"
 
-/* How deep into the free space a request may reach. Each may use what those before it may. */
+/* How deep into the free space a request may reach. Each class includes those before it. */
 enum space_class {
     SPACE_USER,
     SPACE_ROOT,     /* also the blocks that mke2fs -m keeps */
@@ -19,12 +19,12 @@ struct space_report {
     bool can_reclaim;
 };
 
-int space_reserve(struct volume *volume, struct reservation wanted, enum space_class reach);
+int space_reserve(struct volume *volume, struct reservation wanted, enum space_class space_class);
 void space_unreserve(struct volume *volume, struct reservation reserved);
 struct space_report space_report(struct volume *volume);
 
 /* For the allocator: takes up to `wanted` blocks off the count, and returns how many. */
-uint32_t space_take(struct volume *volume, uint32_t wanted, enum space_class reach);
+uint32_t space_take(struct volume *volume, uint32_t wanted, enum space_class space_class);
 void space_give_back(struct volume *volume, uint32_t count);
 /* From here on, the group's free blocks are neither allocated nor promised. */
 void space_write_off(struct volume *volume, struct group *group);

@@ -41,7 +41,9 @@ uint32_t bitmap_count_clear(const uint8_t *map, uint32_t end)
         uint64_t word = ~word_at(map, bit);
         if (end - bit < 64)
             word &= (UINT64_C(1) << (end - bit)) - 1;
-        clear += __builtin_popcountll(word);
+        /* Most words are all set or all clear, and counting is slow without the instruction. */
+        if (word != 0)
+            clear += word == UINT64_MAX ? 64 : __builtin_popcountll(word);
     }
     return clear;
 }

@@ -10,7 +10,7 @@ enum {
 
 /* Threads write to shards of their own, so that counting bounces no cache line. */
 struct shard {
-    _Alignas(64) _Atomic uint64_t counters[COUNTER_KINDS];
+    CACHE_ALIGNED _Atomic uint64_t counters[COUNTER_KINDS];
     _Atomic uint64_t buckets[LATENCY_KINDS][BUCKETS];
 };
 

@@ -7,8 +7,7 @@
 #define COUNTER_NAMES(X)                                                                           \
     X(fuse_requests)                                                                               \
     X(fuse_ring_requests)                                                                          \
-    X(fuse_passed_on_writes)                                                                       \
-    X(fuse_piped_writes)                                                                           \
+    X(fuse_pruned_inodes)                                                                          \
     X(device_reads)                                                                                \
     X(device_writes)                                                                               \
     X(device_flushes)                                                                              \
@@ -17,6 +16,9 @@
     X(device_written_bytes)                                                                        \
     X(device_discarded_bytes)                                                                      \
     X(device_polled_commands)                                                                      \
+    X(device_passthrough_commands)                                                                 \
+    X(device_fixed_buffer_commands)                                                                \
+    X(device_resent_commands)                                                                      \
     X(device_errors)                                                                               \
     X(device_retries)                                                                              \
     X(preload_files)                                                                               \
@@ -39,6 +41,8 @@
     X(commits)                                                                                     \
     X(commits_one_write)                                                                           \
     X(commits_overlapped)                                                                          \
+    X(commits_relocated)                                                                           \
+    X(standing_blocks)                                                                             \
     X(commit_joins)                                                                                \
     X(log_blocks)                                                                                  \
     X(log_data_blocks)                                                                             \

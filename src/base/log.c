@@ -54,3 +54,12 @@ bool log_allowed(void)
         lines = 0;
     return lines++ < LINES_PER_WINDOW;
 }
+
+int give_reason(struct reason *reason, int error, const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(reason->text, sizeof(reason->text), format, arguments);
+    va_end(arguments);
+    return error;
+}

@@ -6,7 +6,7 @@
 void log_line(const char *format, ...) PRINTF_LIKE(1);
 /* Has no effect after log_to_file(). */
 void log_to_syslog(void);
-/* Appends to it from now on. Call it before any thread exists. */
+/* Appends to that file from now on. Call it before any thread exists. */
 int log_to_file(const char *path);
 
 /* Logs the cause and yields `error`. Callers further up pass the error on without a second line. */
@@ -19,3 +19,11 @@ int log_to_file(const char *path);
 
 /* For messages that a bad disk can repeat without end: false when the caller should keep quiet. */
 bool log_allowed(void);
+
+/* A cause that is not logged where it is found, since a caller has to tell it more than once. */
+struct reason {
+    char text[384];
+};
+
+/* Returns `error`. */
+int give_reason(struct reason *reason, int error, const char *format, ...) PRINTF_LIKE(3);

@@ -20,5 +20,5 @@ void report_end_group(struct report *report);
 /* For numbers. */
 void report_value(struct report *report, const char *key, const char *format, ...) PRINTF_LIKE(3);
 void report_flag(struct report *report, const char *key, bool value);
-/* The text leaves out an empty one. */
+/* The text form leaves out an empty string. */
 void report_string(struct report *report, const char *key, const char *value);

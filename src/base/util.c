@@ -2,6 +2,7 @@
 
 #include "base/log.h"
 
+#include <sys/mman.h>
 #include <sys/random.h>
 
 void assert_failed(const char *condition, const char *file, int line)
@@ -29,9 +30,25 @@ void *must_zalloc(size_t bytes)
     return or_exit(calloc(1, bytes ? bytes : 1));
 }
 
+void *must_realloc(void *memory, size_t bytes)
+{
+    return or_exit(realloc(memory, bytes ? bytes : 1));
+}
+
 void *must_alloc_aligned(size_t alignment, size_t bytes)
 {
     return or_exit(aligned_alloc(alignment, round_up(bytes, alignment)));
+}
+
+void *must_zalloc_aligned(size_t bytes)
+{
+    return memset(must_alloc_aligned(CACHE_LINE_BYTES, bytes), 0, bytes);
+}
+
+void *must_map(size_t bytes)
+{
+    void *pages = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    return or_exit(pages == MAP_FAILED ? NULL : pages);
 }
 
 char *must_strdup(const char *text)

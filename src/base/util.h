@@ -22,6 +22,9 @@
 #define ARRAY_LEN(array) (sizeof(array) / sizeof((array)[0]))
 #define CONTAINER_OF(pointer, type, member) ((type *)((char *)(pointer)-offsetof(type, member)))
 #define PRINTF_LIKE(format_at) __attribute__((format(printf, (format_at), (format_at) + 1)))
+#define CACHE_LINE_BYTES 64
+/* On a first member: keeps items that different workers change off each other's cache lines. */
+#define CACHE_ALIGNED _Alignas(CACHE_LINE_BYTES)
 #define UNUSED __attribute__((unused))
 
 /* For our own broken promises only, never for what a disk or a client sent. */
@@ -42,7 +45,12 @@ _Noreturn void assert_failed(const char *condition, const char *file, int line);
  */
 void *must_alloc(size_t bytes) __attribute__((returns_nonnull));
 void *must_zalloc(size_t bytes) __attribute__((returns_nonnull));
+void *must_realloc(void *memory, size_t bytes) __attribute__((returns_nonnull));
 void *must_alloc_aligned(size_t alignment, size_t bytes) __attribute__((returns_nonnull));
+/* For a type with CACHE_ALIGNED members. */
+void *must_zalloc_aligned(size_t bytes) __attribute__((returns_nonnull));
+/* Zeroed pages, to munmap(). */
+void *must_map(size_t bytes) __attribute__((returns_nonnull));
 char *must_strdup(const char *text) __attribute__((returns_nonnull));
 
 /* Returns `array`, reallocated if need be so that it holds `wanted` items. */
@@ -67,6 +75,20 @@ static inline uint64_t max_u64(uint64_t a, uint64_t b)
 static inline int compare_u64(uint64_t a, uint64_t b)
 {
     return (a > b) - (a < b);
+}
+
+/* Spreads neighbouring keys over 2^bits buckets. */
+static inline unsigned hash_to_bits(uint64_t key, unsigned bits)
+{
+    return key * UINT64_C(0x9e3779b97f4a7c15) >> (64 - bits);
+}
+
+/* Writes only if it must, so that a value which rarely grows stays in every CPU's cache. */
+static inline void atomic_raise(_Atomic uint64_t *value, uint64_t least)
+{
+    uint64_t seen = *value;
+    while (seen < least && !atomic_compare_exchange_weak(value, &seen, least))
+        continue;
 }
 
 static inline uint64_t div_round_up(uint64_t value, uint64_t unit)

@@ -50,8 +50,8 @@ int buffer_get(struct cache *cache, uint64_t pblk, const struct buffer_type *typ
     *problem = NULL;
     bool must_load;
     struct page *page = find_or_insert(cache, pblk, type->kind, &must_load);
-    /* When another's read fails, try for ourselves: that is how we learn why. */
-    while (!must_load && !page_wait_loaded(cache, page)) {
+    /* When another fiber's read fails, try for ourselves: that is how we learn why. */
+    while (!must_load && !page_wait_loaded(page)) {
         page_put(cache, page);
         page = find_or_insert(cache, pblk, type->kind, &must_load);
     }

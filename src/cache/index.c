@@ -1,116 +1,210 @@
-/* Finding pages, their states, and choosing which to evict. */
-#include "base/counters.h"
-#include "cache/cache.h"
+/* Finding pages, and their references. */
+#include "cache/shard.h"
+
+enum {
+    /* So many neighbours share a shard: a large read takes few locks. */
+    CHUNK_PAGES = 64
+};
 
 static int compare_pages(const struct page *a, const struct page *b)
 {
-    return compare_u64(a->index, b->index);
+    return a->set != b->set ? compare_u64((uintptr_t)a->set, (uintptr_t)b->set)
+                            : compare_u64(a->index, b->index);
 }
 
 RB_DEFINE(page_tree, page, node, compare_pages)
-RB_DEFINE(dirty_tree, page, dirty_node, compare_pages)
 
-static struct page *first_from(struct page_set *set, uint64_t index)
+static unsigned shard_number(const struct page_set *set, uint64_t index)
 {
-    struct page key;
-    key.index = index;
-    return RB_NFIND(page_tree, &set->pages, &key);
+    return hash_to_bits(((uint64_t)set->number << 32) + index / CHUNK_PAGES, SHARD_BITS);
 }
 
-static struct page *first_dirty_from(struct page_set *set, uint64_t index)
+/* A bit for each shard that may hold a page of [first, end). */
+static uint64_t shards_of_range(const struct page_set *set, uint64_t first, uint64_t end)
 {
-    struct page key;
-    key.index = index;
-    return RB_NFIND(dirty_tree, &set->dirty, &key);
+    if (end - first >= (uint64_t)SHARDS * CHUNK_PAGES)
+        return set->shards;
+    uint64_t shards = 0;
+    for (uint64_t index = first - first % CHUNK_PAGES; index < end; index += CHUNK_PAGES)
+        shards |= UINT64_C(1) << shard_number(set, index);
+    return shards & set->shards;
 }
 
-static void leave_idle_queue(struct cache *cache, struct page *page)
+static struct page *if_within(struct page *page, const struct page_set *set, uint64_t end)
 {
-    if (page->set == &cache->metadata) {
-        TAILQ_REMOVE(&cache->idle_metadata, page, idle_link);
-        cache->idle_metadata_count--;
-    } else {
-        TAILQ_REMOVE(&cache->idle_data, page, idle_link);
+    return page && page->set == set && page->index < end ? page : NULL;
+}
+
+typedef void page_visitor(struct cache *cache, struct page *page, void *context);
+
+/* In no order, and with the page's shard locked. The visitor may take the page out. */
+static void visit_range(struct cache *cache, struct page_set *set, uint64_t first, uint64_t end,
+                        page_visitor *visit, void *context)
+{
+    struct page key;
+    key.set = set;
+    key.index = first;
+    for (uint64_t shards = shards_of_range(set, first, end); shards; shards &= shards - 1) {
+        struct cache_shard *shard = &cache->shards[__builtin_ctzll(shards)];
+        pthread_mutex_lock(&shard->mutex);
+        struct page *page = if_within(RB_NFIND(page_tree, &shard->pages, &key), set, end);
+        while (page) {
+            struct page *next = if_within(RB_NEXT(page_tree, NULL, page), set, end);
+            visit(cache, page, context);
+            page = next;
+        }
+        pthread_mutex_unlock(&shard->mutex);
     }
+}
+
+/* Down to shard_evict(), these need the shard's mutex. */
+
+static enum idle_kind idle_kind_of(const struct cache *cache, const struct page *page)
+{
+    return page->set == &cache->metadata ? IDLE_METADATA : IDLE_DATA;
+}
+
+static void join_idle_queue(struct cache *cache, struct page *page, uint64_t now_ns)
+{
+    enum idle_kind kind = idle_kind_of(cache, page);
+    struct cache_shard *shard = page->shard;
+    page->idle_since_ns = now_ns;
+    if (TAILQ_EMPTY(&shard->idle[kind]))
+        shard->oldest_ns[kind] = now_ns;
+    TAILQ_INSERT_TAIL(&shard->idle[kind], page, idle_link);
 }
 
 static void hold_locked(struct cache *cache, struct page *page)
 {
-    if (page->references++ == 0)
-        leave_idle_queue(cache, page);
+    if (page->references++ > 0)
+        return;
+    enum idle_kind kind = idle_kind_of(cache, page);
+    struct cache_shard *shard = page->shard;
+    struct page *next = TAILQ_NEXT(page, idle_link);
+    if (page == TAILQ_FIRST(&shard->idle[kind]))
+        shard->oldest_ns[kind] = next ? next->idle_since_ns : 0;
+    TAILQ_REMOVE(&shard->idle[kind], page, idle_link);
 }
 
-static void put_locked(struct cache *cache, struct page *page)
+static void leave_set_locked(struct cache *cache, struct page *page)
 {
-    DEBUG_ASSERT(page->references > 0);
+    RB_REMOVE(page_tree, &page->shard->pages, page);
+    if (page->state == PAGE_LOADING)
+        waitq_wake_all(&page->shard->load_ended);
+    page->state = PAGE_FAILED;
+    if (page->set == &cache->metadata)
+        cache->metadata_count--;
+}
+
+static void free_locked(struct cache *cache, struct cache_shard *shard, struct page *page)
+{
+    if (page->memory == MEMORY_ARENA) {
+        if (TAILQ_EMPTY(&shard->free))
+            cache->shards_with_free_pages |= UINT64_C(1) << (shard - cache->shards);
+        TAILQ_INSERT_TAIL(&shard->free, page, idle_link);
+        return;
+    }
+    if (page->memory == MEMORY_HEAP)
+        free(page->data);
+    free(page);
+}
+
+/* `*now_ns` is 0 until it is first needed. */
+static void put_locked(struct cache *cache, struct cache_shard *shard, struct page *page,
+                       uint64_t *now_ns)
+{
     if (--page->references > 0)
         return;
-    if (!page->set) {
-        page_free_locked(cache, page);
-    } else if (page->is_borrowed) {
-        RB_REMOVE(page_tree, &page->set->pages, page);
-        page_free_locked(cache, page);
-    } else if (page->set == &cache->metadata) {
-        TAILQ_INSERT_TAIL(&cache->idle_metadata, page, idle_link);
-        cache->idle_metadata_count++;
-    } else {
-        TAILQ_INSERT_TAIL(&cache->idle_data, page, idle_link);
+    bool is_in_set = page->shard && page->state != PAGE_FAILED;
+    if (is_in_set && page->memory == MEMORY_ARENA) {
+        *now_ns = *now_ns ? *now_ns : monotonic_ns();
+        join_idle_queue(cache, page, *now_ns);
+        return;
     }
+    if (is_in_set)
+        leave_set_locked(cache, page);
+    free_locked(cache, shard, page);
 }
 
-static void leave_set(struct page *page)
+struct page *shard_evict(struct cache *cache, struct cache_shard *shard, enum idle_kind kind,
+                         uint64_t latest_ns)
 {
-    RB_REMOVE(page_tree, &page->set->pages, page);
-    page->set = NULL;
-}
-
-/* The kernel caches file data too, but nobody else has the metadata: it may keep half. */
-struct page *page_evict_locked(struct cache *cache)
-{
-    struct page *page = TAILQ_FIRST(&cache->idle_data);
-    if (!page || cache->idle_metadata_count > cache->page_count / 2)
-        page = TAILQ_FIRST(&cache->idle_metadata);
-    if (page) {
-        leave_idle_queue(cache, page);
-        leave_set(page);
-        COUNT(cache_evictions, 1);
-    }
+    struct page *page = TAILQ_FIRST(&shard->idle[kind]);
+    if (!page || page->idle_since_ns > latest_ns)
+        return NULL;
+    hold_locked(cache, page);
+    leave_set_locked(cache, page);
+    page->references = 0;
     return page;
 }
 
-void page_hold(struct cache *cache, struct page *page)
+void page_hold(struct page *page)
 {
-    pthread_mutex_lock(&cache->mutex);
-    hold_locked(cache, page);
-    pthread_mutex_unlock(&cache->mutex);
+    page->references++;
+}
+
+static bool put_unless_last(struct page *page)
+{
+    uint32_t seen = page->references;
+    DEBUG_ASSERT(seen > 0);
+    while (seen > 1)
+        if (atomic_compare_exchange_weak(&page->references, &seen, seen - 1))
+            return true;
+    return false;
+}
+
+/* A private page goes by its place in the arena, so that neighbours are reused together. */
+static struct cache_shard *shard_to_free_in(struct cache *cache, const struct page *page)
+{
+    size_t chunk = page->memory == MEMORY_ARENA ? (page - cache->pages) / CHUNK_PAGES : 0;
+    return page->shard ? page->shard : &cache->shards[chunk % SHARDS];
 }
 
 void pages_put(struct cache *cache, struct page *const *pages, size_t count)
 {
-    pthread_mutex_lock(&cache->mutex);
-    for (size_t i = 0; i < count; i++)
-        if (pages[i])
-            put_locked(cache, pages[i]);
-    pthread_mutex_unlock(&cache->mutex);
+    struct cache_shard *locked = NULL;
+    uint64_t now_ns = 0;
+    for (size_t i = 0; i < count; i++) {
+        if (!pages[i] || put_unless_last(pages[i]))
+            continue;
+        struct cache_shard *shard = shard_to_free_in(cache, pages[i]);
+        if (shard != locked) {
+            if (locked)
+                pthread_mutex_unlock(&locked->mutex);
+            locked = shard;
+            pthread_mutex_lock(&locked->mutex);
+        }
+        put_locked(cache, shard, pages[i], &now_ns);
+    }
+    if (locked)
+        pthread_mutex_unlock(&locked->mutex);
 }
 
 void page_put(struct cache *cache, struct page *page)
 {
-    if (page)
-        pages_put(cache, &page, 1);
+    pages_put(cache, &page, 1);
+}
+
+struct found_pages {
+    struct page **pages;
+    uint64_t first;
+    size_t count;
+    size_t capacity;
+};
+
+static void put_in_place(struct cache *cache, struct page *page, void *context)
+{
+    struct found_pages *found = context;
+    hold_locked(cache, page);
+    found->pages[page->index - found->first] = page;
 }
 
 void pages_find(struct cache *cache, struct page_set *set, uint64_t first, size_t count,
                 struct page **pages)
 {
     memset(pages, 0, count * sizeof(*pages));
-    pthread_mutex_lock(&cache->mutex);
-    struct page *page = first_from(set, first);
-    for (; page && page->index - first < count; page = RB_NEXT(page_tree, NULL, page)) {
-        hold_locked(cache, page);
-        pages[page->index - first] = page;
-    }
-    pthread_mutex_unlock(&cache->mutex);
+    visit_range(cache, set, first, first + count, put_in_place,
+                &(struct found_pages){.pages = pages, .first = first});
 }
 
 struct page *page_find(struct cache *cache, struct page_set *set, uint64_t index)
@@ -120,174 +214,90 @@ struct page *page_find(struct cache *cache, struct page_set *set, uint64_t index
     return page;
 }
 
+static void append_page(struct cache *cache, struct page *page, void *context)
+{
+    struct found_pages *found = context;
+    hold_locked(cache, page);
+    found->pages = grow_array(found->pages, &found->capacity, found->count + 1, sizeof(page));
+    found->pages[found->count++] = page;
+}
+
+struct page **pages_snapshot(struct cache *cache, struct page_set *set, size_t *count)
+{
+    struct found_pages found = {0};
+    visit_range(cache, set, 0, UINT64_MAX, append_page, &found);
+    *count = found.count;
+    return found.pages;
+}
+
 struct page *page_insert(struct cache *cache, struct page_set *set, uint64_t index,
                          struct page *page, enum page_state state)
 {
+    unsigned number = shard_number(set, index);
+    struct cache_shard *shard = &cache->shards[number];
+    if (!(set->shards >> number & 1))
+        set->shards |= UINT64_C(1) << number;
+    page->set = set;
     page->index = index;
-    pthread_mutex_lock(&cache->mutex);
-    struct page *winner = RB_INSERT(page_tree, &set->pages, page);
+    pthread_mutex_lock(&shard->mutex);
+    struct page *winner = RB_INSERT(page_tree, &shard->pages, page);
     if (winner) {
         hold_locked(cache, winner);
     } else {
-        page->set = set;
+        page->shard = shard;
         page->state = state;
+        if (set == &cache->metadata)
+            cache->metadata_count++;
     }
-    pthread_mutex_unlock(&cache->mutex);
+    pthread_mutex_unlock(&shard->mutex);
     return winner;
+}
+
+void page_leave_set(struct cache *cache, struct page *page)
+{
+    pthread_mutex_lock(&page->shard->mutex);
+    if (page->state != PAGE_FAILED)
+        leave_set_locked(cache, page);
+    pthread_mutex_unlock(&page->shard->mutex);
 }
 
 void page_end_loading(struct cache *cache, struct page *page, bool succeeded)
 {
-    pthread_mutex_lock(&cache->mutex);
-    page->state = succeeded ? PAGE_CLEAN : PAGE_FAILED;
-    if (page->set) {
-        waitq_wake_all(&page->set->changed);
-        if (!succeeded)
-            leave_set(page);
+    struct cache_shard *shard = page->shard;
+    /* The page lost the race to be inserted. */
+    if (!shard)
+        return;
+    if (!succeeded) {
+        page_leave_set(cache, page);
+        return;
     }
-    pthread_mutex_unlock(&cache->mutex);
+    pthread_mutex_lock(&shard->mutex);
+    if (page->state == PAGE_LOADING)
+        page->state = PAGE_CLEAN;
+    waitq_wake_all(&shard->load_ended);
+    pthread_mutex_unlock(&shard->mutex);
 }
 
-static enum page_state wait_while(struct cache *cache, struct page *page, enum page_state state)
+bool page_wait_loaded(struct page *page)
 {
-    pthread_mutex_lock(&cache->mutex);
-    while (page->state == state && page->set)
-        waitq_wait(&page->set->changed, &cache->mutex, "a page");
-    enum page_state now = page->set ? page->state : PAGE_FAILED;
-    pthread_mutex_unlock(&cache->mutex);
-    return now;
-}
-
-bool page_wait_loaded(struct cache *cache, struct page *page)
-{
-    return wait_while(cache, page, PAGE_LOADING) != PAGE_FAILED;
-}
-
-enum page_state page_wait_stable(struct cache *cache, struct page *page)
-{
-    return wait_while(cache, page, PAGE_WRITEBACK);
-}
-
-struct reservation pages_drop(struct cache *cache, struct page_set *set, uint64_t first,
-                              uint64_t end)
-{
-    struct reservation reserved = {0};
-    pthread_mutex_lock(&cache->mutex);
-    struct page *page;
-    while ((page = first_from(set, first)) && page->index < end) {
-        ASSERT(page->state != PAGE_WRITEBACK);
-        if (page->state == PAGE_DIRTY) {
-            RB_REMOVE(dirty_tree, &set->dirty, page);
-            cache->dirty_count--;
-            page->state = PAGE_CLEAN;
-            reservation_add_page(&reserved, page);
-        } else {
-            hold_locked(cache, page);
-        }
-        leave_set(page);
-        put_locked(cache, page);
+    if (page->state == PAGE_LOADING) {
+        pthread_mutex_lock(&page->shard->mutex);
+        while (page->state == PAGE_LOADING)
+            waitq_wait(&page->shard->load_ended, &page->shard->mutex, "a page");
+        pthread_mutex_unlock(&page->shard->mutex);
     }
-    waitq_wake_all(&set->changed);
-    pthread_mutex_unlock(&cache->mutex);
-    return reserved;
+    return page->state != PAGE_FAILED;
 }
 
-void page_set_dirty(struct cache *cache, struct page *page)
+static void drop_page(struct cache *cache, struct page *page, void *context UNUSED)
 {
-    pthread_mutex_lock(&cache->mutex);
-    ASSERT(page->state == PAGE_CLEAN && page->set);
-    page->state = PAGE_DIRTY;
-    page->references++;
-    RB_INSERT(dirty_tree, &page->set->dirty, page);
-    cache->dirty_count++;
-    pthread_mutex_unlock(&cache->mutex);
+    ASSERT(page->state != PAGE_DIRTY && page->state != PAGE_WRITEBACK);
+    hold_locked(cache, page);
+    leave_set_locked(cache, page);
+    put_locked(cache, page->shard, page, &(uint64_t){0});
 }
 
-size_t pages_find_dirty(struct cache *cache, struct page_set *set, uint64_t *first, uint64_t end,
-                        size_t limit)
+void pages_drop(struct cache *cache, struct page_set *set, uint64_t first, uint64_t end)
 {
-    size_t count = 0;
-    pthread_mutex_lock(&cache->mutex);
-    struct page *page = first_dirty_from(set, *first);
-    if (page)
-        *first = page->index;
-    while (page && page->index == *first + count && page->index < end && count < limit) {
-        count++;
-        page = RB_NEXT(dirty_tree, NULL, page);
-    }
-    pthread_mutex_unlock(&cache->mutex);
-    return count;
-}
-
-uint64_t pages_dirty_end(struct cache *cache, struct page_set *set)
-{
-    pthread_mutex_lock(&cache->mutex);
-    struct page *last = RB_MAX(dirty_tree, &set->dirty);
-    uint64_t end = last ? last->index + 1 : 0;
-    pthread_mutex_unlock(&cache->mutex);
-    return end;
-}
-
-struct dirty_survey pages_survey(struct cache *cache, struct page_set *set, size_t limit)
-{
-    pthread_mutex_lock(&cache->mutex);
-    struct dirty_survey survey = {.has_writeback = !RB_EMPTY(&set->writeback)};
-    uint64_t run_end = UINT64_MAX;
-    struct page *page = RB_MIN(dirty_tree, &set->dirty);
-    for (; page && survey.pages < limit; page = RB_NEXT(dirty_tree, NULL, page)) {
-        survey.pages++;
-        survey.runs += page->index != run_end;
-        run_end = page->index + 1;
-        reservation_add_page(&survey.reserved, page);
-    }
-    pthread_mutex_unlock(&cache->mutex);
-    return survey;
-}
-
-void pages_begin_writeback(struct cache *cache, struct page_set *set, uint64_t first, size_t count,
-                           struct page **pages)
-{
-    pthread_mutex_lock(&cache->mutex);
-    for (size_t i = 0; i < count; i++) {
-        struct page *page = pages[i] = first_dirty_from(set, first + i);
-        ASSERT(page && page->index == first + i);
-        RB_REMOVE(dirty_tree, &set->dirty, page);
-        RB_INSERT(dirty_tree, &set->writeback, page);
-        page->state = PAGE_WRITEBACK;
-    }
-    cache->writeback_count += count;
-    cache->dirty_count -= count;
-    pthread_mutex_unlock(&cache->mutex);
-}
-
-void pages_end_writeback(struct cache *cache, struct page *const *pages, size_t count,
-                         bool succeeded)
-{
-    pthread_mutex_lock(&cache->mutex);
-    struct page_set *set = pages[0]->set;
-    for (size_t i = 0; i < count; i++) {
-        RB_REMOVE(dirty_tree, &set->writeback, pages[i]);
-        pages[i]->state = PAGE_CLEAN;
-        if (!succeeded)
-            leave_set(pages[i]);
-        put_locked(cache, pages[i]);
-    }
-    cache->writeback_count -= count;
-    waitq_wake_all(&set->changed);
-    pthread_mutex_unlock(&cache->mutex);
-}
-
-/* Moves up through the range, so that a busy writer cannot keep it waiting for ever. */
-void pages_wait_writeback(struct cache *cache, struct page_set *set, uint64_t first, uint64_t end)
-{
-    pthread_mutex_lock(&cache->mutex);
-    struct page *page = RB_MAX(dirty_tree, &set->writeback);
-    end = page ? min_u64(end, page->index + 1) : 0;
-    struct page key;
-    key.index = first;
-    while ((page = RB_NFIND(dirty_tree, &set->writeback, &key)) && page->index < end) {
-        key.index = page->index;
-        waitq_wait(&set->changed, &cache->mutex, "writeback");
-    }
-    pthread_mutex_unlock(&cache->mutex);
+    visit_range(cache, set, first, end, drop_page, NULL);
 }

@@ -62,15 +62,18 @@ int dir_read_next_leaf(struct inode *dir, uint32_t *lblk, struct page **buffer)
     return 0;
 }
 
-int dir_grow(struct handle *handle, struct inode *dir, enum block_kind kind, enum space_class reach,
-             uint32_t *lblk, struct page **buffer)
+int dir_grow(struct handle *handle, struct inode *dir, enum block_kind kind,
+             enum space_class space_class, uint32_t *lblk, struct page **buffer)
 {
     uint64_t new_size = dir->size + dir->volume->geometry.block_bytes;
     if (new_size >= (dir->volume->geometry.has_large_dir ? MAX_LARGE_DIR_BYTES : MAX_DIR_BYTES) ||
         new_size > map_max_bytes(&dir->map))
         return -ENOSPC;
+    uint32_t limit_kib = dir->table->max_dir_kib;
+    if (limit_kib && dir->size / KIB >= limit_kib)
+        return -ENOSPC;
     *lblk = dir_block_count(dir);
-    int err = contents_add(handle, dir, *lblk, kind, reach, buffer);
+    int err = contents_add(handle, dir, *lblk, kind, space_class, buffer);
     if (!err)
         dir->size = dir->record.disk_size = new_size;
     return err;

@@ -16,6 +16,7 @@ static int find_linear(struct inode *dir, struct name name, struct dir_spot *spo
 
 int dir_find(struct inode *dir, struct name name, struct dir_spot *spot)
 {
+    ASSERT_INODE_LOCKED(dir);
     *spot = (struct dir_spot){.dir = dir};
     bool is_parent = name_equals(name, name_of(".."));
     if (!dir_is_indexed(dir)) {
@@ -53,7 +54,7 @@ static int add_in_new_block(struct handle *handle, struct inode *dir, const stru
 {
     uint32_t lblk;
     struct page *leaf;
-    int err = dir_grow(handle, dir, KIND_DIR_LEAF, entry->reach, &lblk, &leaf);
+    int err = dir_grow(handle, dir, KIND_DIR_LEAF, entry->space_class, &lblk, &leaf);
     if (err)
         return err;
     struct block_format format = dir_block_format(dir);
@@ -75,7 +76,7 @@ static int add_linear(struct handle *handle, struct inode *dir, const struct new
             return err ? err : add_in_new_block(handle, dir, entry);
         bool is_full = dir_insert(handle, dir, leaf, entry) != 0;
         if (is_full && may_index)
-            err = htree_create(handle, dir, leaf, entry->reach);
+            err = htree_create(handle, dir, leaf, entry->space_class);
         page_put(dir->volume->cache, leaf);
         if (err || !is_full)
             return err;
@@ -85,14 +86,16 @@ static int add_linear(struct handle *handle, struct inode *dir, const struct new
 }
 
 int dir_add(struct handle *handle, struct inode *dir, struct name name, const struct inode *target,
-            enum space_class reach)
+            enum space_class space_class)
 {
-    struct new_entry entry = {name, target->ino, dir_entry_type(dir, target->type), reach};
+    ASSERT_INODE_EXCLUSIVE(dir);
+    struct new_entry entry = {name, target->ino, dir_entry_type(dir, target->type), space_class};
     return dir_is_indexed(dir) ? htree_add(handle, dir, &entry) : add_linear(handle, dir, &entry);
 }
 
 int dir_remove(struct handle *handle, struct dir_spot *spot)
 {
+    ASSERT_INODE_EXCLUSIVE(spot->dir);
     if (inode_is_inline(spot->dir)) {
         spot->entry->inode = 0;
         return dir_edit_inline(handle, spot->dir, spot->entry);
@@ -104,6 +107,7 @@ int dir_remove(struct handle *handle, struct dir_spot *spot)
 
 int dir_repoint(struct handle *handle, struct dir_spot *spot, const struct inode *target)
 {
+    ASSERT_INODE_EXCLUSIVE(spot->dir);
     spot->entry->inode = target->ino;
     spot->entry->file_type = dir_entry_type(spot->dir, target->type);
     if (inode_is_inline(spot->dir))
@@ -113,12 +117,13 @@ int dir_repoint(struct handle *handle, struct dir_spot *spot, const struct inode
 }
 
 int dir_format(struct handle *handle, struct inode *dir, uint32_t parent_ino,
-               enum space_class reach)
+               enum space_class space_class)
 {
     uint8_t type = dir_entry_type(dir, S_IFDIR);
-    int err =
-        add_in_new_block(handle, dir, &(struct new_entry){name_of("."), dir->ino, type, reach});
+    int err = add_in_new_block(handle, dir,
+                               &(struct new_entry){name_of("."), dir->ino, type, space_class});
     if (err)
         return err;
-    return add_linear(handle, dir, &(struct new_entry){name_of(".."), parent_ino, type, reach});
+    return add_linear(handle, dir,
+                      &(struct new_entry){name_of(".."), parent_ino, type, space_class});
 }

@@ -4,6 +4,7 @@
  */
 #pragma once
 
+#include "dir/bookmarks.h"
 #include "format/dir_leaf.h"
 #include "inode/contents.h"
 
@@ -20,7 +21,7 @@ struct dir_spot {
 };
 
 /* Call it, with no handle, before adding a name. */
-int dir_prepare_change(struct inode *dir, enum space_class reach);
+int dir_prepare_change(struct inode *dir, enum space_class space_class);
 
 /* Release the spot whatever the result. Finds ".." too. */
 int dir_find(struct inode *dir, struct name name, struct dir_spot *spot);
@@ -29,24 +30,17 @@ int dir_lookup(struct inode *dir, struct name name, uint32_t *ino);
 
 /* The name must be absent. */
 int dir_add(struct handle *handle, struct inode *dir, struct name name, const struct inode *target,
-            enum space_class reach);
+            enum space_class space_class);
 int dir_remove(struct handle *handle, struct dir_spot *spot);
 int dir_repoint(struct handle *handle, struct dir_spot *spot, const struct inode *target);
 /* Gives a new directory its first block. */
 int dir_format(struct handle *handle, struct inode *dir, uint32_t parent_ino,
-               enum space_class reach);
-
-struct dir_item {
-    struct name name;
-    uint32_t ino;
-    mode_t type;
-    uint64_t next_cookie; /* where a listing resumes after this item; 0 is the start */
-};
-
-/* Returns false to stop. */
-typedef bool dir_visitor(void *context, const struct dir_item *item);
+               enum space_class space_class);
 
 /* A name that stays in the directory is listed once, however the directory changes meanwhile. */
-int dir_list(struct inode *dir, uint64_t cookie, dir_visitor *visit, void *context);
+int dir_list(struct inode *dir, struct bookmarks *bookmarks, uint64_t cookie, dir_visitor *visit,
+             void *context);
+/* All but "." and "..", in one go: the cookies are of no use. */
+int dir_visit_names(struct inode *dir, dir_visitor *visit, void *context);
 /* -ENOTEMPTY if it is not. */
 int dir_check_empty(struct inode *dir);

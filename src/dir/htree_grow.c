@@ -45,7 +45,7 @@ static void rewrite_leaf(struct handle *handle, struct inode *dir, struct page *
 }
 
 int htree_create(struct handle *handle, struct inode *dir, struct page *first,
-                 enum space_class reach)
+                 enum space_class space_class)
 {
     struct leaf_copy contents;
     leaf_copy_take(dir, first, &contents);
@@ -56,7 +56,7 @@ int htree_create(struct handle *handle, struct inode *dir, struct page *first,
     if (contents.count < 2 || !name_equals(dir_entry_name(entries[0]), name_of(".")) ||
         !name_equals(dir_entry_name(entries[1]), name_of(".."))) {
         err = inode_damaged(dir, "it does not begin with \".\" and \"..\"");
-    } else if (!(err = dir_grow(handle, dir, KIND_DIR_LEAF, reach, &lblk, &leaf))) {
+    } else if (!(err = dir_grow(handle, dir, KIND_DIR_LEAF, space_class, &lblk, &leaf))) {
         rewrite_leaf(handle, dir, leaf, entries + 2, contents.count - 2);
         page_put(dir->volume->cache, leaf);
 
@@ -77,7 +77,7 @@ static bool is_full(const struct htree_level *level)
 }
 
 /* Moves a full level's upper half to a sibling; or, for the root, everything to a child. */
-static int split_index(struct handle *handle, struct htree_path *path, enum space_class reach)
+static int split_index(struct handle *handle, struct htree_path *path, enum space_class space_class)
 {
     struct inode *dir = path->dir;
     struct htree_level *root = path->levels;
@@ -88,7 +88,7 @@ static int split_index(struct handle *handle, struct htree_path *path, enum spac
         return -ENOSPC;
     uint32_t lblk;
     struct page *node;
-    int err = dir_grow(handle, dir, KIND_HTREE_NODE, reach, &lblk, &node);
+    int err = dir_grow(handle, dir, KIND_HTREE_NODE, space_class, &lblk, &node);
     if (err)
         return err;
 
@@ -143,13 +143,28 @@ static size_t halve(const struct htree_path *path, struct leaf_copy *contents, u
     return lower;
 }
 
+/* A damaged index can lead to names of other hashes. Their key must not put it out of order. */
+static uint32_t key_in_order(const struct htree_path *path, uint32_t key)
+{
+    uint32_t least = 0;
+    for (const struct htree_level *level = path->levels; level <= path->levels + path->depth;
+         level++)
+        least = level->index > 0 ? level->table[level->index].hash : least;
+    uint32_t most;
+    if (!htree_next_key(path, &most))
+        most = UINT32_MAX;
+    if (key < (least & ~HASH_CONTINUES) || key > (most | HASH_CONTINUES))
+        inode_damaged(path->dir, "its index does not match its names");
+    return min_u64(max_u64(key, least), most);
+}
+
 static int split_leaf(struct handle *handle, struct htree_path *path, struct page *leaf,
-                      struct leaf_copy *contents, enum space_class reach)
+                      struct leaf_copy *contents, enum space_class space_class)
 {
     struct inode *dir = path->dir;
     uint32_t lblk;
     struct page *sibling;
-    int err = dir_grow(handle, dir, KIND_DIR_LEAF, reach, &lblk, &sibling);
+    int err = dir_grow(handle, dir, KIND_DIR_LEAF, space_class, &lblk, &sibling);
     if (err)
         return err;
     uint32_t key;
@@ -159,7 +174,7 @@ static int split_leaf(struct handle *handle, struct htree_path *path, struct pag
     page_put(dir->volume->cache, sibling);
 
     struct htree_level *level = &path->levels[path->depth];
-    htree_insert(level->table, level->index + 1, key, lblk);
+    htree_insert(level->table, level->index + 1, key_in_order(path, key), lblk);
     dir_dirty(handle, dir, level->buffer);
     return 0;
 }
@@ -174,9 +189,9 @@ static int make_some_room(struct handle *handle, struct htree_path *path, struct
     if (contents.bytes + dir_entry_bytes(entry->name.length) <= dir_leaf_capacity(&format))
         rewrite_leaf(handle, path->dir, leaf, contents.entries, contents.count);
     else if (is_full(&path->levels[path->depth]))
-        err = split_index(handle, path, entry->reach);
+        err = split_index(handle, path, entry->space_class);
     else
-        err = split_leaf(handle, path, leaf, &contents, entry->reach);
+        err = split_leaf(handle, path, leaf, &contents, entry->space_class);
     leaf_copy_free(&contents);
     return err;
 }

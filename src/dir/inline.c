@@ -9,15 +9,16 @@ static struct block_format area_format(const struct inode *dir, uint32_t bytes)
                                  .has_encrypted_names = dir_block_format(dir).has_encrypted_names};
 }
 
-static bool copy_entries(struct inode *dir, uint8_t *area, uint32_t bytes, struct page *leaf)
+/* Entries keep their distance from the start, since a listing may resume by offset. */
+static bool copy_area(struct inode *dir, const struct page *stored, uint32_t from, uint32_t end,
+                      struct page *leaf)
 {
     struct block_format format = dir_block_format(dir);
-    struct block_format of_area = area_format(dir, bytes);
-    bool is_sound = !dir_leaf_verify(&of_area, area);
-    for (dir_entry *entry = NULL; is_sound && (entry = dir_leaf_next(&of_area, area, entry));)
-        is_sound = dir_leaf_insert(&format, leaf->data, dir_entry_name(entry), entry->inode,
-                                   entry->file_type);
-    return is_sound;
+    struct block_format of_area = area_format(dir, end - from);
+    uint32_t offset = dir_entry_bytes(1) + dir_entry_bytes(2) + from - PARENT_BYTES;
+    return from == end ||
+           (!dir_leaf_verify(&of_area, stored->data + from) &&
+            dir_leaf_append(&format, leaf->data, offset, stored->data + from, end - from));
 }
 
 int dir_read_inline(struct inode *dir, struct page **leaf)
@@ -34,9 +35,8 @@ int dir_read_inline(struct inode *dir, struct page **leaf)
     dir_leaf_init(&format, made->data);
     dir_leaf_insert(&format, made->data, name_of("."), dir->ino, dir_entry_type(dir, S_IFDIR));
     dir_leaf_insert(&format, made->data, name_of(".."), parent_ino, dir_entry_type(dir, S_IFDIR));
-    bool is_sound =
-        copy_entries(dir, stored->data + PARENT_BYTES, INODE_ROOT_BYTES - PARENT_BYTES, made) &&
-        copy_entries(dir, stored->data + INODE_ROOT_BYTES, dir->size - INODE_ROOT_BYTES, made);
+    bool is_sound = copy_area(dir, stored, PARENT_BYTES, INODE_ROOT_BYTES, made) &&
+                    copy_area(dir, stored, INODE_ROOT_BYTES, dir->size, made);
     page_put(cache, stored);
     if (!is_sound) {
         page_put(cache, made);
@@ -79,11 +79,11 @@ int dir_edit_inline(struct handle *handle, struct inode *dir, const dir_entry *w
 }
 
 static int move_to_block(struct handle *handle, struct inode *dir, const struct page *contents,
-                         enum space_class reach)
+                         enum space_class space_class)
 {
     struct cache *cache = dir->volume->cache;
     uint64_t pblk;
-    int err = inline_end(handle, dir, reach, &pblk);
+    int err = inline_end(handle, dir, space_class, &pblk);
     if (err)
         return err;
     struct page *leaf = buffer_create(cache, pblk, buffer_kind(KIND_DIR_LEAF, dir->ino));
@@ -94,7 +94,7 @@ static int move_to_block(struct handle *handle, struct inode *dir, const struct 
     return 0;
 }
 
-int dir_prepare_change(struct inode *dir, enum space_class reach)
+int dir_prepare_change(struct inode *dir, enum space_class space_class)
 {
     if (!inode_is_inline(dir))
         return 0;
@@ -104,7 +104,8 @@ int dir_prepare_change(struct inode *dir, enum space_class reach)
     if (!err)
         err = journal_start(dir->volume->journal, INLINE_END_CREDITS, &handle);
     if (!err)
-        err = inode_store_and_stop(&handle, dir, move_to_block(&handle, dir, contents, reach));
+        err =
+            inode_store_and_stop(&handle, dir, move_to_block(&handle, dir, contents, space_class));
     page_put(dir->volume->cache, contents);
     return err;
 }

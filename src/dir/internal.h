@@ -27,8 +27,8 @@ uint32_t dir_block_count(const struct inode *dir);
 int dir_read(struct inode *dir, uint32_t lblk, enum block_kind kind, struct page **buffer);
 /* For a directory without an index: the first block from `*lblk` on, or NULL at the end. */
 int dir_read_next_leaf(struct inode *dir, uint32_t *lblk, struct page **buffer);
-int dir_grow(struct handle *handle, struct inode *dir, enum block_kind kind, enum space_class reach,
-             uint32_t *lblk, struct page **buffer);
+int dir_grow(struct handle *handle, struct inode *dir, enum block_kind kind,
+             enum space_class space_class, uint32_t *lblk, struct page **buffer);
 /* Seals a changed block as what it is, and journals it. */
 void dir_dirty(struct handle *handle, struct inode *dir, struct page *buffer);
 
@@ -36,7 +36,7 @@ struct new_entry {
     struct name name;
     uint32_t ino;
     uint8_t type;
-    enum space_class reach;
+    enum space_class space_class;
 };
 
 /* -ENOSPC if the leaf has no gap for it. */
@@ -73,4 +73,4 @@ int htree_find(struct inode *dir, struct name name, struct dir_spot *spot);
 int htree_add(struct handle *handle, struct inode *dir, const struct new_entry *entry);
 /* Indexes a directory whose one block is `first`. */
 int htree_create(struct handle *handle, struct inode *dir, struct page *first,
-                 enum space_class reach);
+                 enum space_class space_class);

@@ -1,8 +1,11 @@
 /*
  * Listing. Entries move when a leaf splits or a directory gets its index, so a cookie is a place
  * in hash order. Only a directory that will never be indexed is listed by offset.
+ *
+ * A cookie has 31 bits, since the caller may be a 32-bit program. The names whose hashes share
+ * their top 30 bits make a bucket, which seldom has more than one. An even cookie is the start of a
+ * bucket, and an odd one is a bookmark within one. Neither depends on which names still exist.
  */
-#include "base/checksum.h"
 #include "dir/internal.h"
 #include "format/locked_name.h"
 
@@ -10,97 +13,116 @@ enum {
     COOKIE_DOT = 0,
     COOKIE_DOT_DOT = 1,
     COOKIE_FIRST_NAME = 2,
+
+    BUCKET_SHIFT = 2,
+    FIRST_BUCKET = COOKIE_FIRST_NAME / 2,
+    /* A bookmark's number is that of its bucket, or up to MAX_BOOKMARKS more. */
+    LAST_BUCKET = INT32_MAX / 2 - MAX_BOOKMARKS - 1,
+
+    /* No two entries start within so many bytes. */
+    OFFSET_UNIT_BYTES = 8,
 };
 
 struct placed_entry {
-    uint64_t position;
+    struct dir_place place;
     const dir_entry *entry;
-    struct name_hash hash;
 };
 
 struct listing {
     struct inode *dir;
-    struct block_format format;
-    uint64_t cookie;
+    struct bookmarks *bookmarks; /* NULL if it will not be resumed */
+    struct dir_place start;      /* in hash order, it has the names after this */
     dir_visitor *visit;
     void *context;
     bool is_stopped;
 
-    /* One leaf's entries, or those of several that share a hash. */
+    /* One leaf's entries, or those of several that share a bucket. */
     struct page **leaves;
     size_t leaf_count;
     size_t leaf_capacity;
     struct placed_entry *entries;
     size_t count;
     size_t capacity;
+    uint32_t highest_bucket;
 };
 
-static void offer(struct listing *listing, uint64_t position, struct name name, uint32_t ino,
-                  mode_t type)
+static uint32_t bucket_of(uint32_t major)
 {
-    if (!listing->is_stopped && position >= listing->cookie)
-        listing->is_stopped =
-            !listing->visit(listing->context, &(struct dir_item){name, ino, type, position + 1});
+    return min_u64(max_u64(major >> BUCKET_SHIFT, FIRST_BUCKET), LAST_BUCKET);
 }
 
-static void offer_entry(struct listing *listing, struct placed_entry placed)
+static struct dir_place start_of_major(uint32_t major)
+{
+    return (struct dir_place){.hash.major = major, .name = name_of("")};
+}
+
+static struct dir_place start_of_bucket(uint32_t bucket)
+{
+    return start_of_major(bucket > FIRST_BUCKET ? bucket << BUCKET_SHIFT : 0);
+}
+
+static void offer(struct listing *listing, const struct dir_item *item)
+{
+    listing->is_stopped = listing->is_stopped || !listing->visit(listing->context, item);
+}
+
+static void offer_entry(struct listing *listing, const dir_entry *entry, struct name_hash hash,
+                        uint64_t next_cookie)
 {
     const struct inode *dir = listing->dir;
-    struct name name = dir_entry_name(placed.entry);
+    struct name name = dir_entry_name(entry);
     char text[EXT2_NAME_LEN];
-    if (name_is_dots(name))
-        return;
-    if (listing->format.has_encrypted_names)
-        name = locked_name_encode(name, placed.hash, text);
-    mode_t type =
-        dir->volume->geometry.has_file_types ? dir_mode_of_type(placed.entry->file_type) : 0;
-    offer(listing, placed.position, name, placed.entry->inode, type);
+    if (dir->record.flags & EXT4_ENCRYPT_FL)
+        name = locked_name_encode(name, hash, text);
+    mode_t type = dir->volume->geometry.has_file_types ? dir_mode_of_type(entry->file_type) : 0;
+    offer(listing, &(struct dir_item){name, entry->inode, type, next_cookie});
 }
 
 /* Takes over the reference to the leaf. */
 static void gather(struct listing *listing, struct page *leaf, uint8_t hash_version)
 {
+    struct block_format format = dir_block_format(listing->dir);
     listing->leaves =
         grow_array(listing->leaves, &listing->leaf_capacity, listing->leaf_count + 1, sizeof(leaf));
     listing->leaves[listing->leaf_count++] = leaf;
-    for (dir_entry *entry = NULL; (entry = dir_leaf_next(&listing->format, leaf->data, entry));) {
-        struct name name = dir_entry_name(entry);
-        struct name_hash hash = dir_entry_hash(listing->dir, hash_version, entry);
-        /* The legacy hash has no minor half; a CRC keeps its colliding names apart. */
-        uint32_t minor = hash.minor ? hash.minor : crc32c(0, name.text, name.length);
+    for (dir_entry *entry = NULL; (entry = dir_leaf_next(&format, leaf->data, entry));) {
+        struct dir_place place = {dir_entry_hash(listing->dir, hash_version, entry),
+                                  dir_entry_name(entry)};
+        if (name_is_dots(place.name) || dir_place_compare(&place, &listing->start) <= 0)
+            continue;
         listing->entries = grow_array(listing->entries, &listing->capacity, listing->count + 1,
                                       sizeof(*listing->entries));
-        /* A cookie is a signed offset, and one past the last must stay within the same major. */
-        uint64_t position = join_halves(min_u64(minor, UINT32_MAX - 16), hash.major >> 1);
-        listing->entries[listing->count++] = (struct placed_entry){position, entry, hash};
+        listing->entries[listing->count++] = (struct placed_entry){place, entry};
+        listing->highest_bucket = max_u64(listing->highest_bucket, bucket_of(place.hash.major));
     }
 }
 
-static int compare_places(const void *left, const void *right)
+static int compare_entries(const void *left, const void *right)
 {
-    const struct placed_entry *a = left;
-    const struct placed_entry *b = right;
-    if (a->position != b->position)
-        return compare_u64(a->position, b->position);
-    if (a->entry->name_len != b->entry->name_len)
-        return compare_u64(a->entry->name_len, b->entry->name_len);
-    return memcmp(a->entry->name, b->entry->name, a->entry->name_len);
+    return dir_place_compare(&((const struct placed_entry *)left)->place,
+                             &((const struct placed_entry *)right)->place);
+}
+
+static uint32_t cookie_after(const struct listing *listing, const struct placed_entry *placed)
+{
+    uint32_t bucket = bucket_of(placed->place.hash.major);
+    const struct placed_entry *next = placed + 1;
+    if (!listing->bookmarks || next == listing->entries + listing->count ||
+        bucket_of(next->place.hash.major) != bucket)
+        return 2 * (bucket + 1);
+    return 2 * bookmark_put(listing->bookmarks, listing->dir->ino, bucket, &placed->place) + 1;
 }
 
 static void offer_gathered(struct listing *listing)
 {
     if (listing->count > 1)
-        qsort(listing->entries, listing->count, sizeof(*listing->entries), compare_places);
-    /* Names that collide in all 63 bits take the places after, so each can be resumed from. */
-    uint64_t next_free = COOKIE_FIRST_NAME;
-    for (size_t i = 0; i < listing->count; i++) {
-        struct placed_entry placed = listing->entries[i];
-        placed.position = max_u64(placed.position, next_free);
-        offer_entry(listing, placed);
-        next_free = placed.position + 1;
+        qsort(listing->entries, listing->count, sizeof(*listing->entries), compare_entries);
+    for (size_t i = 0; i < listing->count && !listing->is_stopped; i++) {
+        const struct placed_entry *placed = &listing->entries[i];
+        offer_entry(listing, placed->entry, placed->place.hash, cookie_after(listing, placed));
     }
     pages_put(listing->dir->volume->cache, listing->leaves, listing->leaf_count);
-    listing->leaf_count = listing->count = 0;
+    listing->leaf_count = listing->count = listing->highest_bucket = 0;
 }
 
 static bool has_gathered(const struct listing *listing, const struct page *leaf)
@@ -113,7 +135,7 @@ static bool has_gathered(const struct listing *listing, const struct page *leaf)
 
 static int list_leaves(struct listing *listing, struct htree_path *path)
 {
-    int err = htree_seek(path, (uint32_t)(listing->cookie >> 32) << 1);
+    int err = htree_seek(path, listing->start.hash.major);
     /* A damaged index could name the same leaves over and over. */
     for (uint32_t seen = 0; !err && !listing->is_stopped; seen++) {
         if (seen == dir_block_count(listing->dir))
@@ -129,7 +151,9 @@ static int list_leaves(struct listing *listing, struct htree_path *path)
         gather(listing, leaf, path->hash_version);
         uint32_t key;
         bool has_next = htree_next_key(path, &key);
-        if (!has_next || !(key & HASH_CONTINUES))
+        bool goes_on =
+            has_next && (key & HASH_CONTINUES || bucket_of(key) == listing->highest_bucket);
+        if (!goes_on)
             offer_gathered(listing);
         if (!has_next)
             break;
@@ -159,53 +183,109 @@ static int list_one_block(struct listing *listing)
     return err;
 }
 
-static int list_by_offset(struct listing *listing)
+static bool is_listed_by_hash(const struct inode *dir)
 {
-    uint32_t shift = listing->dir->volume->geometry.block_shift;
-    uint64_t offset = max_u64(listing->cookie, COOKIE_FIRST_NAME) - COOKIE_FIRST_NAME;
-    for (uint32_t lblk = min_u64(offset >> shift, LBLK_END); !listing->is_stopped; lblk++) {
+    return dir_is_indexed(dir) ||
+           (dir->volume->geometry.has_dir_index && dir_block_count(dir) == 1);
+}
+
+static int list_by_hash(struct listing listing, struct dir_place start)
+{
+    listing.start = start;
+    int err = dir_is_indexed(listing.dir) ? list_indexed(&listing) : list_one_block(&listing);
+    pages_put(listing.dir->volume->cache, listing.leaves, listing.leaf_count);
+    free(listing.leaves);
+    free(listing.entries);
+    return err;
+}
+
+static bool is_before_cookie(void *context, const struct dir_item *item)
+{
+    return item->next_cookie < *(const uint32_t *)context;
+}
+
+/*
+ * For a bookmark of an earlier mount, or one that was dropped. Listing the buckets that it may lie
+ * in makes it again, as it was unless they have changed.
+ */
+static int remake_bookmark(struct listing listing, uint32_t number)
+{
+    uint32_t cookie = 2 * number + 1;
+    listing.visit = is_before_cookie;
+    listing.context = &cookie;
+    return list_by_hash(listing, start_of_bucket(number - min_u64(number, MAX_BOOKMARKS)));
+}
+
+static int resume_by_hash(struct listing listing, uint64_t cookie)
+{
+    bool is_bookmark = cookie % 2 == 1;
+    if (cookie > INT32_MAX || (!is_bookmark && cookie / 2 > LAST_BUCKET))
+        return 0;
+    uint32_t number = cookie / 2;
+    uint32_t ino = listing.dir->ino;
+    struct dir_place start = start_of_bucket(number);
+    char text[EXT2_NAME_LEN];
+    if (is_bookmark && !bookmark_get(listing.bookmarks, ino, number, &start, text)) {
+        int err = remake_bookmark(listing, number);
+        if (err)
+            return err;
+        bookmark_get(listing.bookmarks, ino, number, &start, text);
+    }
+    return list_by_hash(listing, start);
+}
+
+static int list_by_offset(struct listing listing, uint64_t cookie)
+{
+    struct block_format format = dir_block_format(listing.dir);
+    uint32_t cookies_per_block = format.block_bytes / OFFSET_UNIT_BYTES;
+    uint32_t lblk = min_u64((cookie - COOKIE_FIRST_NAME) / cookies_per_block, LBLK_END);
+    for (; !listing.is_stopped; lblk++) {
         struct page *leaf;
-        int err = dir_read_next_leaf(listing->dir, &lblk, &leaf);
+        int err = dir_read_next_leaf(listing.dir, &lblk, &leaf);
         if (err || !leaf)
             return err;
-        uint64_t base = COOKIE_FIRST_NAME + ((uint64_t)lblk << shift);
-        for (dir_entry *entry = NULL; (entry = dir_leaf_next(&listing->format, leaf->data, entry));)
-            offer_entry(listing,
-                        (struct placed_entry){.position = base + ((uint8_t *)entry - leaf->data),
-                                              .entry = entry});
-        page_put(listing->dir->volume->cache, leaf);
+        uint64_t base = COOKIE_FIRST_NAME + (uint64_t)lblk * cookies_per_block;
+        for (dir_entry *entry = NULL; (entry = dir_leaf_next(&format, leaf->data, entry));) {
+            uint64_t position = base + ((uint8_t *)entry - leaf->data) / OFFSET_UNIT_BYTES;
+            if (position >= cookie && !name_is_dots(dir_entry_name(entry)))
+                offer_entry(&listing, entry, (struct name_hash){0}, position + 1);
+        }
+        page_put(listing.dir->volume->cache, leaf);
     }
     return 0;
 }
 
-int dir_list(struct inode *dir, uint64_t cookie, dir_visitor *visit, void *context)
+int dir_list(struct inode *dir, struct bookmarks *bookmarks, uint64_t cookie, dir_visitor *visit,
+             void *context)
 {
+    ASSERT_INODE_LOCKED(dir);
     struct listing listing = {
-        .dir = dir,
-        .format = dir_block_format(dir),
-        .cookie = cookie,
-        .visit = visit,
-        .context = context,
-    };
+        .dir = dir, .bookmarks = bookmarks, .visit = visit, .context = context};
     if (cookie < COOKIE_FIRST_NAME) {
         uint32_t parent_ino;
         int err = dir_lookup(dir, name_of(".."), &parent_ino);
         if (err)
             return err;
-        offer(&listing, COOKIE_DOT, name_of("."), dir->ino, S_IFDIR);
-        offer(&listing, COOKIE_DOT_DOT, name_of(".."), parent_ino, S_IFDIR);
+        if (cookie == COOKIE_DOT)
+            offer(&listing, &(struct dir_item){name_of("."), dir->ino, S_IFDIR, COOKIE_DOT_DOT});
+        cookie = COOKIE_FIRST_NAME;
+        offer(&listing, &(struct dir_item){name_of(".."), parent_ino, S_IFDIR, cookie});
     }
-    int err;
-    if (dir_is_indexed(dir))
-        err = list_indexed(&listing);
-    else if (dir->volume->geometry.has_dir_index && dir_block_count(dir) == 1)
-        err = list_one_block(&listing);
-    else
-        err = list_by_offset(&listing);
-    pages_put(dir->volume->cache, listing.leaves, listing.leaf_count);
-    free(listing.leaves);
-    free(listing.entries);
-    return err;
+    return is_listed_by_hash(dir) ? resume_by_hash(listing, cookie)
+                                  : list_by_offset(listing, cookie);
+}
+
+/* Leaves out the names of a lower hash, where that saves anything. */
+static int visit_from(struct inode *dir, uint32_t major, dir_visitor *visit, void *context)
+{
+    struct listing listing = {.dir = dir, .visit = visit, .context = context};
+    return is_listed_by_hash(dir) ? list_by_hash(listing, start_of_major(major))
+                                  : list_by_offset(listing, COOKIE_FIRST_NAME);
+}
+
+int dir_visit_names(struct inode *dir, dir_visitor *visit, void *context)
+{
+    return visit_from(dir, 0, visit, context);
 }
 
 struct locked_search {
@@ -225,8 +305,7 @@ static bool match_shown(void *context, const struct dir_item *item)
 int dir_look_up_locked(struct inode *dir, struct name shown, uint32_t *ino)
 {
     struct locked_search search = {shown, locked_name_major(shown), 0};
-    uint64_t cookie = max_u64(join_halves(0, search.major >> 1), COOKIE_FIRST_NAME);
-    int err = dir_list(dir, cookie, match_shown, &search);
+    int err = visit_from(dir, search.major & ~(uint32_t)HASH_CONTINUES, match_shown, &search);
     *ino = search.ino;
     return err || search.ino ? err : -ENOENT;
 }
@@ -240,6 +319,6 @@ static bool note_any(void *context, const struct dir_item *item UNUSED)
 int dir_check_empty(struct inode *dir)
 {
     bool has_any = false;
-    int err = dir_list(dir, COOKIE_FIRST_NAME, note_any, &has_any);
+    int err = dir_visit_names(dir, note_any, &has_any);
     return !err && has_any ? -ENOTEMPTY : err;
 }

@@ -8,10 +8,9 @@ static struct extent slice(const struct extent *extent, uint32_t from, uint32_t 
 
 static bool can_merge(const struct extent *left, const struct extent *right, bool for_disk)
 {
-    uint32_t longest = left->state == EXTENT_WRITTEN ? EXTENT_MAX_WRITTEN : EXTENT_MAX_UNWRITTEN;
     return left->state == right->state && extent_end(left) == right->lblk &&
            left->pblk + left->length == right->pblk &&
-           (!for_disk || left->length + right->length <= longest);
+           (!for_disk || left->length + right->length <= extent_max_length(left->state));
 }
 
 static void append(struct extent *after, unsigned *count, struct extent extent, bool for_disk)

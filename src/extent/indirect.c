@@ -61,24 +61,16 @@ unsigned indirect_depth(const struct geometry *geometry, uint32_t lblk)
     return path.depth;
 }
 
-static const char *verify_pointers(const struct volume *volume, const uint32_t *pointers,
-                                   size_t count)
-{
-    for (size_t i = 0; i < count; i++)
-        if (pointers[i] != 0 && !blocks_are_ordinary(volume, pointers[i], 1))
-            return "a block lies outside the volume, or on its metadata";
-    return NULL;
-}
-
 const char *indirect_verify_root(const struct block_map *map)
 {
-    return verify_pointers(map->volume, (const uint32_t *)map->root, EXT2_N_BLOCKS);
+    return indirect_pointers_verify(map->volume, (const uint32_t *)map->root, EXT2_N_BLOCKS);
 }
 
 static const char *verify_table(const void *context, uint64_t pblk UNUSED, uint8_t *block)
 {
     const struct volume *volume = context;
-    return verify_pointers(volume, (uint32_t *)block, pointers_per_table(&volume->geometry));
+    return indirect_pointers_verify(volume, (uint32_t *)block,
+                                    pointers_per_table(&volume->geometry));
 }
 
 /* Each height is a kind of its own, so a table that leads back to itself is seen as damage. */
@@ -150,6 +142,30 @@ int indirect_lookup(struct block_map *map, uint32_t lblk, struct extent *run)
     return err;
 }
 
+int indirect_list(struct block_map *map, bool holds_metadata, struct map_blocks *blocks)
+{
+    uint64_t listed[MAX_DEPTH + 1] = {0}; /* the last table at each level */
+    uint64_t end = indirect_max_blocks(&map->volume->geometry);
+    int err = 0;
+    for (uint32_t lblk = 0; !err && lblk < end;) {
+        struct table_path path;
+        err = descend(map, lblk, &path);
+        for (unsigned i = 1; !err && i <= path.reached; i++) {
+            uint64_t pblk = path.levels[i].buffer->index;
+            if (pblk != listed[i])
+                err = map_blocks_add(map, blocks, (struct map_range){pblk, 1, true});
+            listed[i] = pblk;
+        }
+        struct extent run = run_at(&path, lblk);
+        if (!err && run.state != EXTENT_HOLE)
+            err = map_blocks_add(map, blocks,
+                                 (struct map_range){run.pblk, run.length, holds_metadata});
+        lblk += run.length;
+        release(map, &path);
+    }
+    return err;
+}
+
 /* Sets `count` pointers at the lowest level: to `pblk` and those after it, or to 0. */
 static void point(struct handle *handle, struct block_map *map, struct table_path *path,
                   uint64_t pblk, uint32_t count)
@@ -164,11 +180,11 @@ static void point(struct handle *handle, struct block_map *map, struct table_pat
 }
 
 static int add_missing_tables(struct handle *handle, struct block_map *map, struct table_path *path,
-                              enum space_class reach)
+                              enum space_class space_class)
 {
     while (path->reached < path->depth) {
         struct page *table;
-        int err = map_block_allocate(handle, map, kind_of_next_table(path), reach, &table);
+        int err = map_block_allocate(handle, map, kind_of_next_table(path), space_class, &table);
         if (err)
             return err;
         point(handle, map, path, table->index, 1);
@@ -191,7 +207,7 @@ static int free_empty_tables(struct handle *handle, struct block_map *map, struc
 }
 
 int indirect_apply(struct handle *handle, struct block_map *map, const struct extent *change,
-                   enum space_class reach)
+                   enum space_class space_class)
 {
     bool fills = change->state != EXTENT_HOLE;
     if (change->lblk >= indirect_max_blocks(&map->volume->geometry))
@@ -199,7 +215,7 @@ int indirect_apply(struct handle *handle, struct block_map *map, const struct ex
     struct table_path path;
     int err = descend(map, change->lblk, &path);
     if (!err && fills)
-        err = add_missing_tables(handle, map, &path, reach);
+        err = add_missing_tables(handle, map, &path, space_class);
     if (!err && (fills || *lowest_pointer(&path) != 0))
         point(handle, map, &path, fills ? change->pblk : 0, change->length);
     int free_err = err && err != -ENOSPC ? 0 : free_empty_tables(handle, map, &path);

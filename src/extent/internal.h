@@ -28,6 +28,7 @@ struct tree_level {
 struct tree_path {
     struct tree_level levels[EXTENT_MAX_DEPTH + 1]; /* from the root down */
     unsigned depth;
+    uint32_t first; /* of the blocks that would lie in this leaf */
     uint32_t limit; /* where the next leaf begins */
 };
 
@@ -38,17 +39,19 @@ int tree_read_child(struct block_map *map, const extent_node *parent, unsigned i
                     uint32_t limit, struct page **child);
 void tree_release(struct block_map *map, struct tree_path *path);
 int tree_lookup(struct block_map *map, uint32_t lblk, struct extent *run);
+int tree_list(struct block_map *map, bool holds_metadata, struct map_blocks *blocks);
 
 /* tree.c: `change` lies within one run of the tree. */
 int tree_apply(struct handle *handle, struct block_map *map, const struct extent *change,
-               enum space_class reach);
+               enum space_class space_class);
 
 /* indirect.c: the same for indirect blocks. A run ends where its table does. */
 const char *indirect_verify_root(const struct block_map *map);
 int indirect_lookup(struct block_map *map, uint32_t lblk, struct extent *run);
+int indirect_list(struct block_map *map, bool holds_metadata, struct map_blocks *blocks);
 /* Laying a hole over a hole frees the empty tables on the way to it. */
 int indirect_apply(struct handle *handle, struct block_map *map, const struct extent *change,
-                   enum space_class reach);
+                   enum space_class space_class);
 uint64_t indirect_max_blocks(const struct geometry *geometry);
 /* Keeps an allocation for `lblk` within one table, and in line with the block before. */
 void indirect_shape_request(struct block_map *map, uint32_t lblk, struct block_request *request);
@@ -57,10 +60,17 @@ unsigned indirect_depth(const struct geometry *geometry, uint32_t lblk);
 
 /* map.c: the blocks that hold a map. A new one is zeroed. */
 int map_block_allocate(struct handle *handle, struct block_map *map, enum block_kind kind,
-                       enum space_class reach, struct page **buffer);
+                       enum space_class space_class, struct page **buffer);
 int map_block_free(struct handle *handle, struct block_map *map, uint64_t pblk);
 
+/* list.c */
+int map_blocks_add(struct block_map *map, struct map_blocks *blocks, struct map_range range);
+
 /* preload.c */
-struct extent preloaded_lookup(const struct preloaded *preloaded, uint32_t lblk);
+/* False if that block's part of the map is not in memory. */
+bool preloaded_lookup(struct block_map *map, uint32_t lblk, struct extent *run);
+bool preloaded_can_grow(const struct block_map *map);
+/* Copies the leaf that has `lblk`. Returns where the next begins, or LBLK_END to stop. */
+uint32_t preloaded_add_leaf(struct block_map *map, uint32_t lblk);
 void preloaded_apply(struct block_map *map, const struct extent *change);
 void preloaded_discard(struct block_map *map);

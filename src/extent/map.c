@@ -18,6 +18,15 @@ void map_reset(struct block_map *map, enum map_kind kind)
     unlock(&map->lock, RANK_BLOCK_MAP);
 }
 
+void map_restore(struct block_map *map, const uint8_t *root, uint64_t block_count)
+{
+    lock_exclusive(&map->lock, RANK_BLOCK_MAP);
+    preloaded_discard(map);
+    memcpy(map->root, root, INODE_ROOT_BYTES);
+    map_charge(map, (int64_t)(block_count - *map->block_count));
+    unlock(&map->lock, RANK_BLOCK_MAP);
+}
+
 const char *map_verify_root(const struct block_map *map)
 {
     if (map->kind == MAP_NONE)
@@ -27,6 +36,7 @@ const char *map_verify_root(const struct block_map *map)
 
 static int look_up_on_disk(struct block_map *map, uint32_t lblk, struct extent *run)
 {
+    DEBUG_ASSERT(lock_is_held(&map->lock));
     if (map->kind != MAP_NONE)
         return map->kind == MAP_EXTENTS ? tree_lookup(map, lblk, run)
                                         : indirect_lookup(map, lblk, run);
@@ -36,16 +46,18 @@ static int look_up_on_disk(struct block_map *map, uint32_t lblk, struct extent *
 
 int map_lookup(struct block_map *map, uint32_t lblk, struct extent *run)
 {
-    int err = 0;
     lock_shared(&map->lock, RANK_BLOCK_MAP);
-    if (map->preloaded) {
-        *run = preloaded_lookup(map->preloaded, lblk);
-        COUNT(map_hits, 1);
-    } else {
-        err = look_up_on_disk(map, lblk, run);
-        COUNT(map_misses, 1);
-    }
+    bool is_hit = preloaded_lookup(map, lblk, run);
+    int err = is_hit ? 0 : look_up_on_disk(map, lblk, run);
+    bool should_load = !is_hit && !err && preloaded_can_grow(map);
     unlock(&map->lock, RANK_BLOCK_MAP);
+    COUNT(map_hits, is_hit);
+    COUNT(map_misses, !is_hit);
+    /* The leaf is cached now. If others are using the map, a later lookup will copy it. */
+    if (should_load && lock_try_exclusive(&map->lock, RANK_BLOCK_MAP)) {
+        preloaded_add_leaf(map, lblk);
+        unlock(&map->lock, RANK_BLOCK_MAP);
+    }
     return err;
 }
 
@@ -55,6 +67,13 @@ uint64_t map_block_count(struct block_map *map)
     uint64_t count = *map->block_count;
     unlock(&map->lock, RANK_BLOCK_MAP);
     return count;
+}
+
+/* A damaged inode may count fewer blocks than it has. */
+void map_charge(struct block_map *map, int64_t blocks)
+{
+    bool is_short = blocks < 0 && (uint64_t)-blocks > *map->block_count;
+    *map->block_count = is_short ? 0 : *map->block_count + blocks;
 }
 
 uint64_t map_max_bytes(const struct block_map *map)
@@ -72,21 +91,38 @@ unsigned map_growth_blocks(const struct block_map *map, uint32_t lblk)
     return map->kind == MAP_INDIRECT ? max_u64(indirect_depth(&map->volume->geometry, lblk), 1) : 1;
 }
 
+int map_allocate_range(struct handle *handle, struct block_map *map,
+                       const struct block_request *request, struct block_range *given)
+{
+    int err = blocks_allocate(handle, map->volume, request, given);
+    if (err || !map->is_disowned)
+        return err;
+    return blocks_disown(handle, map->volume, given->first, given->end - given->first);
+}
+
+int map_free_range(struct handle *handle, struct block_map *map, uint64_t pblk, uint32_t count)
+{
+    if (!map->is_disowned)
+        return blocks_free(handle, map->volume, pblk, count);
+    blocks_free_disowned(handle, map->volume, pblk, count);
+    return 0;
+}
+
 int map_block_allocate(struct handle *handle, struct block_map *map, enum block_kind kind,
-                       enum space_class reach, struct page **buffer)
+                       enum space_class space_class, struct page **buffer)
 {
     struct volume *volume = map->volume;
     struct block_request request = {
         .group = group_of_inode(&volume->geometry, map->ino),
         .count = 1,
-        .reach = reach,
+        .space_class = space_class,
         .needs_32_bits = map->kind == MAP_INDIRECT,
     };
     struct block_range given;
-    int err = blocks_allocate(handle, volume, &request, &given);
+    int err = map_allocate_range(handle, map, &request, &given);
     if (err)
         return err;
-    ++*map->block_count;
+    map_charge(map, 1);
     *buffer = buffer_create(volume->cache, given.first, buffer_kind(kind, map->ino));
     return 0;
 }
@@ -94,16 +130,18 @@ int map_block_allocate(struct handle *handle, struct block_map *map, enum block_
 int map_block_free(struct handle *handle, struct block_map *map, uint64_t pblk)
 {
     journal_forget(handle, pblk);
-    *map->block_count -= *map->block_count > 0;
-    return blocks_free_from_map(handle, map->volume, pblk);
+    map_charge(map, -1);
+    return map->volume->is_replaying ? blocks_free_at_once(handle, map->volume, pblk)
+                                     : map_free_range(handle, map, pblk, 1);
 }
 
 static int apply(struct handle *handle, struct block_map *map, const struct extent *change,
-                 enum space_class reach)
+                 enum space_class space_class)
 {
+    DEBUG_ASSERT(lock_is_held_exclusively(&map->lock));
     if (map->kind == MAP_INDIRECT)
-        return indirect_apply(handle, map, change, reach);
-    int err = tree_apply(handle, map, change, reach);
+        return indirect_apply(handle, map, change, space_class);
+    int err = tree_apply(handle, map, change, space_class);
     if (!err)
         preloaded_apply(map, change);
     else if (err != -ENOSPC)
@@ -121,22 +159,23 @@ static int fill_hole(struct handle *handle, struct block_map *map, const struct 
         .group = group - group % volume->geometry.groups_per_flex,
         .count = run->length,
         .growing_room = fill->growing_room,
-        .reach = fill->reach,
+        .space_class = fill->space_class,
     };
     if (map->kind == MAP_INDIRECT)
         indirect_shape_request(map, run->lblk, &request);
     struct block_range given;
-    int err = blocks_allocate(handle, volume, &request, &given);
+    int err = map_allocate_range(handle, map, &request, &given);
     if (err)
         return err;
     run->pblk = given.first;
     run->length = given.end - given.first;
-    err = apply(handle, map, run, max_u64(fill->reach, SPACE_POOL));
+    err = apply(handle, map, run, max_u64(fill->space_class, SPACE_POOL));
     if (!err) {
-        *map->block_count += run->length;
+        map_charge(map, run->length);
+        map->last_pblk = given.end - 1;
         return 0;
     }
-    int undo_err = blocks_free(handle, volume, run->pblk, run->length);
+    int undo_err = map_free_range(handle, map, run->pblk, run->length);
     return undo_err ? undo_err : err;
 }
 
@@ -149,11 +188,10 @@ static int fill_run(struct handle *handle, struct block_map *map, const struct f
     if (was == wanted || (was == EXTENT_WRITTEN && fill->kind == FILL_ALLOCATED))
         return 0;
     run->state = wanted;
-    run->length =
-        min_u64(run->length, wanted == EXTENT_WRITTEN ? EXTENT_MAX_WRITTEN : EXTENT_MAX_UNWRITTEN);
+    run->length = min_u64(run->length, extent_max_length(wanted));
     if (was == EXTENT_HOLE)
         return fill_hole(handle, map, fill, run);
-    return apply(handle, map, run, max_u64(fill->reach, SPACE_POOL));
+    return apply(handle, map, run, max_u64(fill->space_class, SPACE_POOL));
 }
 
 int map_fill(struct handle *handle, struct block_map *map, const struct fill *fill,
@@ -178,12 +216,12 @@ static int free_run(struct handle *handle, struct block_map *map, struct extent 
         apply(handle, map, &(struct extent){run->lblk, run->length, 0, EXTENT_HOLE}, SPACE_POOL);
     if (err)
         return err;
-    *map->block_count -= min_u64(*map->block_count, run->length);
+    map_charge(map, -(int64_t)run->length);
     for (uint32_t i = 0; holds_metadata && i < run->length; i++)
         journal_forget(handle, run->pblk + i);
     if (!holds_metadata)
         journal_forget_data(handle, run->pblk, run->length);
-    return blocks_free(handle, map->volume, run->pblk, run->length);
+    return map_free_range(handle, map, run->pblk, run->length);
 }
 
 int map_free(struct handle *handle, struct block_map *map, uint32_t *lblk, uint32_t end,
@@ -213,6 +251,8 @@ static int place_run(struct handle *handle, struct block_map *map, const struct 
     run->length = min_u64(run->length, old->length);
     if (old->state == run->state && (!is_mapped || old->pblk == run->pblk))
         return 0;
+    if (is_mapped)
+        run->length = min_u64(run->length, extent_max_length(run->state));
     if (map->kind == MAP_INDIRECT) {
         if (run->state == EXTENT_UNWRITTEN || (run->pblk + run->length - is_mapped) >> 32)
             return -EOPNOTSUPP;
@@ -222,7 +262,7 @@ static int place_run(struct handle *handle, struct block_map *map, const struct 
     }
     int err = apply(handle, map, run, SPACE_PROMISED);
     if (!err)
-        *map->block_count += (int64_t)(is_mapped - was_mapped) * run->length;
+        map_charge(map, (int64_t)(is_mapped - was_mapped) * run->length);
     return err;
 }
 

@@ -77,6 +77,8 @@ int tree_descend(struct block_map *map, uint32_t lblk, struct tree_path *path)
         if (level->node->eh_depth == 0)
             return 0;
         level->index += level->index < 0;
+        if (level->index > 0)
+            path->first = extent_node_key(level->node, level->index);
         if (level->index + 1 < level->node->eh_entries)
             path->limit = extent_node_key(level->node, level->index + 1);
         int err = tree_read_child(map, level->node, level->index, path->limit, &level[1].buffer);
@@ -111,4 +113,38 @@ int tree_lookup(struct block_map *map, uint32_t lblk, struct extent *run)
         extents_run_at(lblk, has_previous ? &previous : NULL, has_next ? &next : NULL, path.limit);
     tree_release(map, &path);
     return 0;
+}
+
+static int list_leaf(struct block_map *map, const extent_node *leaf, bool holds_metadata,
+                     struct map_blocks *blocks)
+{
+    int err = 0;
+    for (unsigned i = 0; !err && i < leaf->eh_entries; i++) {
+        struct extent extent = extent_leaf_get(leaf, i);
+        err = map_blocks_add(map, blocks,
+                             (struct map_range){extent.pblk, extent.length, holds_metadata});
+    }
+    return err;
+}
+
+int tree_list(struct block_map *map, bool holds_metadata, struct map_blocks *blocks)
+{
+    uint64_t listed[EXTENT_MAX_DEPTH + 1] = {0}; /* the last node at each level */
+    struct tree_path path = {0};
+    int err = 0;
+    while (!err && path.limit < LBLK_END) {
+        err = tree_descend(map, path.limit, &path);
+        if (err)
+            break;
+        for (unsigned i = 1; !err && i <= path.depth; i++) {
+            uint64_t pblk = path.levels[i].buffer->index;
+            if (pblk != listed[i])
+                err = map_blocks_add(map, blocks, (struct map_range){pblk, 1, true});
+            listed[i] = pblk;
+        }
+        if (!err)
+            err = list_leaf(map, path.levels[path.depth].node, holds_metadata, blocks);
+        tree_release(map, &path);
+    }
+    return err;
 }

@@ -7,13 +7,15 @@
 #include "format/inode_record.h"
 
 enum {
-    ROOT_ENTRIES = INODE_ROOT_BYTES / EXTENT_ENTRY_BYTES - 1
+    ROOT_ENTRIES = INODE_ROOT_BYTES / EXTENT_ENTRY_BYTES - 1,
+    /* A split, or a change to one node and to those on another's path. */
+    MOVE_CREDITS = EXTENT_MAX_DEPTH + 1,
 };
 
 struct edit {
     struct handle *handle;
     struct block_map *map;
-    enum space_class reach;
+    enum space_class space_class;
     struct tree_path path;
 };
 
@@ -29,7 +31,8 @@ static void seal(struct edit *edit, struct page *buffer)
 
 static int new_node(struct edit *edit, unsigned depth, struct page **buffer)
 {
-    int err = map_block_allocate(edit->handle, edit->map, KIND_EXTENT_NODE, edit->reach, buffer);
+    int err =
+        map_block_allocate(edit->handle, edit->map, KIND_EXTENT_NODE, edit->space_class, buffer);
     if (!err)
         extent_node_init((extent_node *)(*buffer)->data, edit->map->volume->geometry.block_bytes,
                          depth);
@@ -79,10 +82,10 @@ static int split(struct edit *edit, struct tree_level *level)
     return 0;
 }
 
-static int make_some_room(struct edit *edit)
+/* Splits the node, or first makes the room above it that this takes. */
+static int work_towards_split(struct edit *edit, struct tree_level *level)
 {
     struct tree_level *root = edit->path.levels;
-    struct tree_level *level = root + edit->path.depth;
     while (level > root && level[-1].node->eh_entries == level[-1].node->eh_max)
         level--;
     return level == root ? deepen(edit) : split(edit, level);
@@ -151,7 +154,7 @@ static int try_apply(struct edit *edit, const struct extent *change)
     unsigned made = extents_overlay(before, count, change, true, after);
 
     if (leaf->node->eh_entries - count + made > leaf->node->eh_max) {
-        int err = make_some_room(edit);
+        int err = work_towards_split(edit, leaf);
         return err ? err : -EAGAIN;
     }
     extent_node_splice(leaf->node, first, count, made);
@@ -161,10 +164,72 @@ static int try_apply(struct edit *edit, const struct extent *change)
     return err || made >= count ? err : shorten(edit);
 }
 
-int tree_apply(struct handle *handle, struct block_map *map, const struct extent *change,
-               enum space_class reach)
+/* Moves all but the node's last entry to the node before it, if there is one with room. */
+static int shift_to_left(struct edit *edit, struct tree_level *level, bool *has_shifted)
 {
-    struct edit edit = {.handle = handle, .map = map, .reach = reach};
+    uint32_t key = extent_node_key(level->node, 0);
+    struct tree_path path;
+    int err = tree_descend(edit->map, key - (key > 0), &path);
+    if (err)
+        return err;
+    struct tree_level *left = &path.levels[level - edit->path.levels];
+    unsigned count = level->node->eh_entries - 1;
+    *has_shifted =
+        left->node != level->node && left->node->eh_entries + count <= left->node->eh_max;
+    if (*has_shifted) {
+        extent_node_move_head(level->node, count, left->node);
+        seal(edit, left->buffer);
+        err = settle_upwards(edit, level);
+    }
+    tree_release(edit->map, &path);
+    return err;
+}
+
+/* The path leads to the last leaf. -EAGAIN if it did some of the work, and the path is stale. */
+static int try_isolate(struct edit *edit)
+{
+    struct tree_level *root = edit->path.levels;
+    struct tree_level *leaf = root + edit->path.depth;
+    if (leaf->node->eh_entries == 0 || extent_leaf_get(leaf->node, 0).state == EXTENT_WRITTEN)
+        return 0;
+    struct tree_level *level = leaf - 1;
+    while (level > root && level->node->eh_entries == 1)
+        level--;
+    if (level == root)
+        return 0;
+    bool has_shifted;
+    int err = shift_to_left(edit, level, &has_shifted);
+    if (!err && !has_shifted)
+        err = work_towards_split(edit, level);
+    return err ? err : -EAGAIN;
+}
+
+/*
+ * e2fsck 1.47.0 takes the root's last entry to end where the file does, if it starts before that,
+ * and deletes the index entries below it that reach further. So a last leaf that may lie past the
+ * end gets that entry to itself: one key then runs all the way down, which passes at any size.
+ *
+ * The tree is sound without this, so what cannot be done now is left for the next change.
+ */
+static void isolate_last_leaf(struct edit *edit, unsigned first_credits)
+{
+    /* No reservation covers these blocks. */
+    if (edit->space_class == SPACE_PROMISED)
+        edit->space_class = SPACE_POOL;
+    int err = -EAGAIN;
+    while (err == -EAGAIN && edit->map->root->eh_depth >= 2 &&
+           first_credits - edit->handle->credits + MOVE_CREDITS <= MAP_NODE_CREDITS &&
+           tree_descend(edit->map, LBLK_END - 1, &edit->path) == 0) {
+        err = try_isolate(edit);
+        tree_release(edit->map, &edit->path);
+    }
+}
+
+int tree_apply(struct handle *handle, struct block_map *map, const struct extent *change,
+               enum space_class space_class)
+{
+    struct edit edit = {.handle = handle, .map = map, .space_class = space_class};
+    unsigned first_credits = handle->credits;
     int err;
     do {
         err = tree_descend(map, change->lblk, &edit.path);
@@ -173,5 +238,7 @@ int tree_apply(struct handle *handle, struct block_map *map, const struct extent
         err = try_apply(&edit, change);
         tree_release(map, &edit.path);
     } while (err == -EAGAIN);
+    if (!err || err == -ENOSPC)
+        isolate_last_leaf(&edit, first_credits);
     return err;
 }

@@ -8,7 +8,9 @@ int file_read_inline(struct inode *inode, uint64_t offset, size_t bytes, read_si
 {
     struct cache *cache = inode->volume->cache;
     struct page *contents;
+    inode_lock_shared(inode);
     int err = inline_read(inode, &contents);
+    inode_unlock(inode);
     if (err)
         return err;
     uint8_t *copy = must_zalloc(bytes);
@@ -42,10 +44,11 @@ int file_shrink_inline(struct inode *inode, uint64_t size)
 }
 
 /* The block is logged, so that no crash finds the data in neither place. */
-int file_end_inline(struct inode *inode, bool keeps_contents, enum space_class reach)
+int file_end_inline(struct inode *inode, bool keeps_contents, enum space_class space_class)
 {
     if (!inode_is_inline(inode))
         return 0;
+    ASSERT_WHOLE_FILE_LOCKED(inode);
     struct cache *cache = inode->volume->cache;
     struct page *contents;
     struct handle handle;
@@ -56,11 +59,11 @@ int file_end_inline(struct inode *inode, bool keeps_contents, enum space_class r
         size_t kept = keeps_contents ? min_u64(inode->size, cache->page_bytes) : 0;
         memset(contents->data + kept, 0, cache->page_bytes - kept);
         uint64_t pblk;
-        err = inline_end(&handle, inode, reach, kept ? &pblk : NULL);
+        err = inline_end(&handle, inode, space_class, kept ? &pblk : NULL);
         if (!err && kept)
             journal_log_data(&handle, pblk, contents->data);
         if (!err && !keeps_contents) {
-            inode->was_emptied |= inode->size > 0;
+            as_file(inode)->was_emptied |= inode->size > 0;
             inode->size = inode->record.disk_size = 0;
         }
         err = inode_store_and_stop(&handle, inode, err);

@@ -1,29 +1,29 @@
 /*
  * The read path. A miss is sent to the device first; indexing the page and refilling the pool
- * happen while the device works. The inode's lock is shared throughout, so no write can come
+ * happen while the device works. The range is locked throughout, so no write or truncation can come
  * between the miss and the insertion, and a page that loses the race holds the same bytes.
+ *
+ * A direct read has its misses sent to the caller's buffer, and indexes nothing.
  */
 #include "base/counters.h"
 #include "file/file.h"
 #include "inode/inline.h"
-
-#include <stdio.h>
 
 enum {
     MAX_READ_PAGES = MAX_READ_BYTES / EXT2_MIN_BLOCK_SIZE + 1
 };
 
 struct read {
-    struct flusher *flusher;
     struct inode *inode;
     struct cache *cache;
+    uint8_t *direct_buffer;
     uint32_t first;
     size_t count;
-    struct page *pages[MAX_READ_PAGES]; /* NULL for a hole */
+    struct page *pages[MAX_READ_PAGES]; /* NULL for a hole, and for a direct read's miss */
     uint64_t pblks[MAX_READ_PAGES];     /* 0 unless this read fetches the page */
 };
 
-/* All of it comes first, since the map may suspend and a batch under way must not. */
+/* All lookups come first, since the map may suspend and a batch under way must not. */
 static int locate_misses(struct read *read, size_t *misses)
 {
     struct extent run = {0};
@@ -85,10 +85,27 @@ static void index_lazily(struct read *read)
     COUNT(lazy_abandoned, abandoned);
 }
 
-static int fetch_misses(struct read *read)
+/* A block that is live in the log is newer there than at home. */
+static void fetch_block(const struct read *read, struct io_batch *batch, size_t i, uint8_t *data)
+{
+    uint32_t block_bytes = read->cache->page_bytes;
+    if (!journal_read_data(read->inode->volume->journal, read->pblks[i], data))
+        io_batch_add(batch, read->pblks[i] * block_bytes, data, block_bytes);
+}
+
+static int fetch_directly(struct read *read)
+{
+    struct io_batch batch;
+    io_batch_begin(&batch, read->cache->device, IO_READ);
+    for (size_t i = 0; i < read->count; i++)
+        if (read->pblks[i])
+            fetch_block(read, &batch, i, read->direct_buffer + i * read->cache->page_bytes);
+    return io_batch_wait(&batch);
+}
+
+static int fetch_into_cache(struct read *read)
 {
     struct cache *cache = read->cache;
-    struct journal *journal = read->inode->volume->journal;
     struct io_batch batch;
     io_batch_begin(&batch, cache->device, IO_READ);
     for (size_t i = 0; i < read->count; i++) {
@@ -97,9 +114,8 @@ static int fetch_misses(struct read *read)
         read->pages[i] = page_alloc(cache);
         if (!cache->config.lazy_insert)
             index_eagerly(read, i);
-        if (read->pblks[i] && !journal_read_data(journal, read->pblks[i], read->pages[i]->data))
-            io_batch_add(&batch, read->pblks[i] * cache->page_bytes, read->pages[i]->data,
-                         cache->page_bytes);
+        if (read->pblks[i])
+            fetch_block(read, &batch, i, read->pages[i]->data);
     }
     io_batch_submit(&batch);
 
@@ -114,16 +130,21 @@ static int fetch_misses(struct read *read)
     return err;
 }
 
-/* -EAGAIN if another's read of one of them failed, perhaps for a block that is not among ours. */
+/*
+ * -EAGAIN if another fiber's read of one of the pages failed, perhaps for a block that is not among
+ * ours.
+ */
 static int try_gather_pages(struct read *read)
 {
     pages_find(read->cache, &read->inode->pages, read->first, read->count, read->pages);
     size_t misses;
     int err = locate_misses(read, &misses);
+    if (!err && misses > 0 && file_is_unreadable(read->inode))
+        err = -EIO;
     if (!err && misses > 0)
-        err = flusher_is_unreadable(read->flusher, read->inode) ? -EIO : fetch_misses(read);
+        err = read->direct_buffer ? fetch_directly(read) : fetch_into_cache(read);
     for (size_t i = 0; !err && i < read->count; i++)
-        if (read->pages[i] && !read->pblks[i] && !page_wait_loaded(read->cache, read->pages[i]))
+        if (read->pages[i] && !read->pblks[i] && !page_wait_loaded(read->pages[i]))
             err = -EAGAIN;
     return err;
 }
@@ -136,15 +157,21 @@ static int gather_pages(struct read *read)
     return err;
 }
 
-static void deliver(const struct read *read, uint64_t offset, size_t bytes, read_sink *sink,
-                    void *context)
+static uint8_t *data_of(const struct read *read, size_t i)
 {
     static uint8_t zeros[EXT2_MAX_BLOCK_SIZE];
+    if (read->pages[i])
+        return read->pages[i]->data;
+    return read->pblks[i] ? read->direct_buffer + i * read->cache->page_bytes : zeros;
+}
+
+static void deliver(const struct read *read, const struct file_read *request, size_t bytes)
+{
     struct iovec pieces[MAX_READ_PAGES];
     struct iovec *next = pieces;
-    size_t skip = offset % read->cache->page_bytes;
+    size_t skip = request->offset % read->cache->page_bytes;
     for (size_t i = 0; i < read->count; i++, skip = 0) {
-        uint8_t *from = (read->pages[i] ? read->pages[i]->data : zeros) + skip;
+        uint8_t *from = data_of(read, i) + skip;
         size_t length = min_u64(bytes, read->cache->page_bytes - skip);
         if (next > pieces && (uint8_t *)next[-1].iov_base + next[-1].iov_len == from)
             next[-1].iov_len += length;
@@ -152,61 +179,79 @@ static void deliver(const struct read *read, uint64_t offset, size_t bytes, read
             *next++ = (struct iovec){from, length};
         bytes -= length;
     }
-    sink(context, pieces, next - pieces);
+    request->sink(request->context, pieces, next - pieces);
 }
 
-int file_read(struct flusher *flusher, struct inode *inode, uint64_t offset, size_t bytes,
-              read_sink *sink, void *context)
+/* The client's last page reaches past the end of the file, where a later write may leave a hole. */
+static void note_client_pages(const struct read *read, const struct file_read *request,
+                              size_t bytes)
 {
-    if (bytes > MAX_READ_BYTES)
-        return -EINVAL;
-    uint32_t shift = inode->volume->geometry.block_shift;
-    struct read read;
-    read.flusher = flusher;
-    read.inode = inode;
-    read.cache = inode->volume->cache;
+    struct client_cache *client = request->client;
+    uint32_t shift = read->inode->volume->geometry.block_shift;
+    struct span span = span_of_pages(request->offset, bytes, shift);
+    span_widen(&client->pages, span);
+    span_widen(&client->read_since_sums, span);
+    for (uint32_t lblk = read->first; lblk < span.end; lblk++)
+        if (lblk - read->first >= read->count || !read->pages[lblk - read->first])
+            span_widen(&client->holes, span_of_pages((uint64_t)lblk << shift, 1, shift));
+}
 
-    inode_lock_shared(inode);
-    bytes = min_u64(bytes, inode->size - min_u64(inode->size, offset));
-    if (inode_is_inline(inode)) {
-        int err = file_read_inline(inode, offset, bytes, sink, context);
-        inode_unlock(inode);
-        return err;
-    }
-    read.first = offset >> shift;
-    read.count = bytes ? ((offset + bytes - 1) >> shift) + 1 - read.first : 0;
+/* The arrays in `read` are large, and so are not cleared. */
+static void begin_read(struct read *read, struct inode *inode, uint32_t first, size_t count)
+{
+    ASSERT_RANGE_LOCKED(inode);
+    read->inode = inode;
+    read->cache = inode->volume->cache;
+    read->direct_buffer = NULL;
+    read->first = first;
+    read->count = count;
+}
+
+int file_load_page(struct inode *inode, uint32_t lblk, struct page **page)
+{
+    struct read read;
+    begin_read(&read, inode, lblk, 1);
     int err = gather_pages(&read);
-    if (!err)
-        deliver(&read, offset, bytes, sink, context);
-    pages_put(read.cache, read.pages, read.count);
-    inode_unlock(inode);
+    if (err)
+        page_put(read.cache, read.pages[0]);
+    *page = err ? NULL : read.pages[0];
     return err;
 }
 
-static int seek_locked(struct inode *inode, bool wants_data, uint64_t *offset)
+static int read_range(struct inode *inode, const struct file_read *request)
 {
-    uint32_t shift = inode->volume->geometry.block_shift;
-    if (*offset >= inode->size)
-        return -ENXIO;
-    if (inode_is_inline(inode) && wants_data)
-        return 0;
-    while (*offset < inode->size && !inode_is_inline(inode)) {
-        struct extent run;
-        int err = map_lookup(&inode->map, *offset >> shift, &run);
-        if (err || (run.state == EXTENT_WRITTEN) == wants_data)
-            return err;
-        *offset = (uint64_t)extent_end(&run) << shift;
-    }
-    *offset = inode->size;
-    return wants_data ? -ENXIO : 0;
+    uint64_t offset = request->offset;
+    inode_lock_shared(inode);
+    size_t bytes = min_u64(request->bytes, inode->size - min_u64(inode->size, offset));
+    bool is_inline = inode_is_inline(inode);
+    inode_unlock(inode);
+
+    const struct geometry *geometry = &inode->volume->geometry;
+    uint32_t first = offset >> geometry->block_shift;
+    size_t count =
+        bytes && !is_inline ? ((offset + bytes - 1) >> geometry->block_shift) + 1 - first : 0;
+    struct read read;
+    begin_read(&read, inode, first, count);
+    if ((offset | request->bytes) % geometry->block_bytes == 0)
+        read.direct_buffer = request->direct_buffer;
+    int err = gather_pages(&read);
+    if (!err && request->client)
+        note_client_pages(&read, request, bytes);
+    if (!err && is_inline)
+        err = file_read_inline(inode, offset, bytes, request->sink, request->context);
+    else if (!err)
+        deliver(&read, request, bytes);
+    pages_put(read.cache, read.pages, read.count);
+    return err;
 }
 
-int file_seek(struct flusher *flusher, struct inode *inode, int whence, uint64_t *offset)
+int file_read(struct inode *inode, const struct file_read *request)
 {
-    inode_lock_shared(inode);
-    /* After this the map alone tells data from holes. */
-    writeback_range_locked(flusher, inode, 0, LBLK_END);
-    int err = seek_locked(inode, whence == SEEK_DATA, offset);
-    inode_unlock(inode);
+    if (request->bytes > MAX_READ_BYTES)
+        return -EINVAL;
+    struct range_lock lock;
+    range_lock(&lock, inode, request->offset, request->bytes, RANGE_SHARED);
+    int err = read_range(inode, request);
+    range_unlock(&lock);
     return err;
 }

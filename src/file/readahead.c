@@ -17,7 +17,6 @@ enum {
 
 struct fetch {
     struct readahead *readahead;
-    struct flusher *flusher;
     struct inode *inode;
     uint64_t offset;
 };
@@ -33,7 +32,8 @@ static void run_fetch(void *argument)
 {
     struct fetch *fetch = argument;
     struct readahead *readahead = fetch->readahead;
-    file_read(fetch->flusher, fetch->inode, fetch->offset, FETCH_BYTES, discard, NULL);
+    file_read(fetch->inode,
+              &(struct file_read){.offset = fetch->offset, .bytes = FETCH_BYTES, .sink = discard});
     free(fetch);
     pthread_mutex_lock(&readahead->mutex);
     readahead->fetches--;
@@ -41,33 +41,38 @@ static void run_fetch(void *argument)
     pthread_mutex_unlock(&readahead->mutex);
 }
 
-static void extend_run(struct readahead *readahead, uint64_t offset, size_t bytes)
+static void start_fetch(struct readahead *readahead, struct inode *inode, uint64_t offset)
 {
-    bool is_near = offset + DISORDER_BYTES >= readahead->run_end &&
-                   offset <= readahead->run_end + min_u64(bytes, DISORDER_BYTES);
-    if (!is_near)
-        readahead->run_start = readahead->run_end = readahead->fetched_end = offset;
-    readahead->run_end = max_u64(readahead->run_end, offset + bytes);
-    readahead->fetched_end = max_u64(readahead->fetched_end, readahead->run_end);
+    struct fetch *fetch = must_alloc(sizeof(*fetch));
+    *fetch = (struct fetch){readahead, inode, offset};
+    pthread_mutex_lock(&readahead->mutex);
+    readahead->fetches++;
+    pthread_mutex_unlock(&readahead->mutex);
+    fiber_spawn(worker_self(), "readahead", run_fetch, fetch);
 }
 
-void readahead_advance(struct readahead *readahead, struct flusher *flusher, struct inode *inode,
-                       uint64_t offset, size_t bytes)
+void readahead_advance(struct readahead *readahead, struct inode *inode, uint64_t offset,
+                       size_t bytes)
 {
+    uint64_t run_end = readahead->run_end;
+    if (offset + DISORDER_BYTES < run_end || offset > run_end + min_u64(bytes, DISORDER_BYTES)) {
+        readahead->run_start = offset;
+        readahead->run_end = readahead->fetched_end = offset + bytes;
+        return;
+    }
+    run_end = max_u64(run_end, offset + bytes);
+    atomic_raise(&readahead->run_end, run_end);
+    atomic_raise(&readahead->fetched_end, run_end);
+
+    uint64_t run_bytes = run_end - min_u64(run_end, readahead->run_start);
     uint64_t widest =
         min_u64(WIDEST_WINDOW_BYTES, inode->volume->cache->config.bytes / WINDOW_SHARE);
-    pthread_mutex_lock(&readahead->mutex);
-    extend_run(readahead, offset, bytes);
-    uint64_t run_bytes = readahead->run_end - readahead->run_start;
     uint64_t window = run_bytes > SHORTEST_RUN_BYTES ? min_u64(run_bytes, widest) : 0;
-    while (readahead->fetched_end + FETCH_BYTES <= readahead->run_end + window) {
-        struct fetch *fetch = must_alloc(sizeof(*fetch));
-        *fetch = (struct fetch){readahead, flusher, inode, readahead->fetched_end};
-        readahead->fetched_end += FETCH_BYTES;
-        readahead->fetches++;
-        fiber_spawn(worker_self(), "readahead", run_fetch, fetch);
-    }
-    pthread_mutex_unlock(&readahead->mutex);
+    uint64_t next;
+    /* If `fetched_end` is behind this run, another reader has begun a new run. */
+    while ((next = readahead->fetched_end) >= run_end && next + FETCH_BYTES <= run_end + window)
+        if (atomic_compare_exchange_weak(&readahead->fetched_end, &next, next + FETCH_BYTES))
+            start_fetch(readahead, inode, next);
 }
 
 void readahead_stop(struct readahead *readahead)

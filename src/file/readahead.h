@@ -4,20 +4,22 @@
  */
 #pragma once
 
-#include "file/flusher.h"
+#include "inode/inode.h"
 
 /* Zeroed, it is ready. */
 struct readahead {
+    /* Only hints, so concurrent readers update them without a lock. */
+    _Atomic uint64_t run_start; /* of the sequential reads so far */
+    _Atomic uint64_t run_end;
+    _Atomic uint64_t fetched_end;
+
     pthread_mutex_t mutex;
-    uint64_t run_start; /* of the sequential reads so far */
-    uint64_t run_end;
-    uint64_t fetched_end;
     unsigned fetches; /* in progress */
     struct waitq fetch_ended;
 };
 
 /* Notes a read that is about to happen, and may start fetches on other fibers. Never suspends. */
-void readahead_advance(struct readahead *readahead, struct flusher *flusher, struct inode *inode,
-                       uint64_t offset, size_t bytes);
+void readahead_advance(struct readahead *readahead, struct inode *inode, uint64_t offset,
+                       size_t bytes);
 /* Waits for the fetches. Until then the caller keeps the inode in memory. Hold no lock. */
 void readahead_stop(struct readahead *readahead);

@@ -2,6 +2,8 @@
 
 #include "base/log.h"
 
+/* Writers to the file wait while a step runs. */
+#define STEP_BYTES MIB
 #define MIN_GROWING_ROOM_BYTES (256 * KIB)
 
 enum {
@@ -9,51 +11,18 @@ enum {
     MAX_LOGGED_RUN = 64
 };
 
-struct writeback writeback_of(struct flusher *flusher, struct inode *inode, uint32_t first,
-                              uint32_t end, enum writeback_reason reason)
-{
-    uint64_t dirty_end = pages_dirty_end(inode->volume->cache, &inode->pages);
-    return (struct writeback){flusher, inode, first, min_u64(end, dirty_end), reason};
-}
+/* Which way dirty pages go to the device. */
+enum route {
+    ROUTE_HOME,
+    ROUTE_HOME_FUA, /* durable without a FLUSH */
+    ROUTE_LOG,
+};
 
-static bool has_times_to_store(const struct writeback *writeback)
-{
-    bool wants_times =
-        writeback->reason == WRITEBACK_ALL || writeback->reason == WRITEBACK_FOR_FSYNC;
-    return wants_times && writeback->inode->has_stale_times;
-}
-
-static void note_unflushed_write(struct inode *inode)
-{
-    /* Jobs end on several workers, and a later ticket must not be replaced by an earlier one. */
-    uint64_t ticket = device_flush_ticket(inode->volume->device);
-    uint64_t seen = inode->flush_ticket;
-    while (seen < ticket && !atomic_compare_exchange_weak(&inode->flush_ticket, &seen, ticket))
-        continue;
-}
-
-static void job_done(struct io_batch *batch)
-{
-    struct write_job *job = CONTAINER_OF(batch, struct write_job, batch);
-    struct volume *volume = job->flusher->volume;
-    struct inode *inode = job->inode;
-    if (batch->error) {
-        inode->write_errors++;
-        /* Committing would show whatever the blocks held before. */
-        if (job->is_exposed)
-            journal_abort(volume->journal, "new file data could not be written");
-        flusher_note_loss(job->flusher, inode);
-    }
-    if (batch->op != IO_WRITE_FUA)
-        note_unflushed_write(inode);
-
-    /* The inode may be gone after this. */
-    pages_end_writeback(volume->cache, job->pages, job->count, !batch->error);
-    if (job->ordered_with)
-        journal_data_done(volume->journal, job->ordered_with);
-    flusher_job_ends(job->flusher, job);
-    free(job);
-}
+struct writeback {
+    struct inode *inode;
+    struct dirty_sweep sweep;
+    enum writeback_reason reason;
+};
 
 /* What became of a run of dirty pages. */
 struct placement {
@@ -62,40 +31,38 @@ struct placement {
     bool changes_inode;
     bool is_logged;
     struct transaction *ordered_with;
-    bool is_exposed;
-    int error;
 };
 
-static void submit(const struct writeback *writeback, const struct placement *placement)
+static bool has_times_to_store(const struct writeback *writeback)
+{
+    bool wants_times =
+        writeback->reason == WRITEBACK_ALL || writeback->reason == WRITEBACK_FOR_FSYNC;
+    return wants_times && writeback->inode->has_stale_times;
+}
+
+/* For the file as a whole. A run may still have to be logged: see settle_route(). */
+static enum route choose_route(const struct writeback *writeback)
 {
     struct inode *inode = writeback->inode;
-    struct volume *volume = inode->volume;
-    const struct extent *run = &placement->run;
-    struct write_job *job = must_alloc(sizeof(*job) + run->length * sizeof(*job->pages));
-    *job = (struct write_job){
-        .flusher = writeback->flusher,
-        .inode = inode,
-        .ordered_with = placement->ordered_with,
-        .is_exposed = placement->is_exposed,
-        .count = run->length,
-    };
-    flusher_job_begins(job->flusher, job);
-    pages_begin_writeback(volume->cache, &inode->pages, run->lblk, run->length, job->pages);
+    const struct data_policy *policy = &files_of(inode)->policy;
+    if (policy->logs_all_data)
+        return ROUTE_LOG;
+    bool is_fsync = writeback->reason == WRITEBACK_FOR_FSYNC;
+    if (!(is_fsync || writeback->reason == WRITEBACK_FOR_FDATASYNC) || !policy->syncs_in_one_write)
+        return ROUTE_HOME;
 
-    uint32_t block_bytes = volume->geometry.block_bytes;
-    struct reservation reserved = {0};
-    io_batch_begin(&job->batch, volume->device,
-                   placement->route == ROUTE_HOME_FUA ? IO_WRITE_FUA : IO_WRITE);
-    job->batch.error = placement->error;
-    for (size_t i = 0; i < job->count; i++) {
-        reservation_add_page(&reserved, job->pages[i]);
-        if (!placement->error)
-            io_batch_add(&job->batch, (run->pblk + i) * block_bytes, job->pages[i]->data,
-                         block_bytes);
-    }
-    io_batch_detach(&job->batch, job_done);
-    if (reserved.tree_blocks > 0)
-        flusher_release(writeback->flusher, inode, reserved);
+    size_t small_pages = SMALL_SYNC_BYTES >> inode->volume->geometry.block_shift;
+    struct dirty_survey dirty = pages_survey(&inode->pages, small_pages + 1);
+    /* Earlier writes need a FLUSH in any case, which then covers these too. */
+    if (dirty.pages > small_pages || dirty.has_writeback ||
+        !device_is_flushed(inode->volume->device, inode->flush_ticket))
+        return ROUTE_HOME;
+
+    bool needs_commit =
+        is_fsync || dirty.reserved.tree_blocks > 0 || inode->size != inode->record.disk_size;
+    if (needs_commit)
+        return ROUTE_LOG;
+    return dirty.runs == 1 ? ROUTE_HOME_FUA : ROUTE_HOME;
 }
 
 /* The pages are clean at once: the journal answers for their blocks from here on. */
@@ -113,17 +80,17 @@ static void log_run(const struct writeback *writeback, struct handle *handle,
     }
     inode->sync_tid = inode->datasync_tid = handle->tid;
     pages_end_writeback(cache, pages, run->length, true);
-    if (reserved.tree_blocks > 0)
-        flusher_release(writeback->flusher, inode, reserved);
-    flusher_note_progress(writeback->flusher);
+    file_release_space(inode, reserved);
+    notify_waiters(in_flight_progress(files_of(inode)));
 }
 
 /* Room for the rest of what is dirty; and for an open file that has grown before, for more. */
 static uint32_t growing_room(const struct inode *inode, uint32_t count)
 {
     const struct geometry *geometry = &inode->volume->geometry;
-    uint64_t room = inode->delayed_blocks - min_u64(inode->delayed_blocks, count);
-    if (inode->writers > 0 && inode->record.disk_size > 0)
+    uint64_t delayed_blocks = as_file(inode)->delayed_blocks;
+    uint64_t room = delayed_blocks - min_u64(delayed_blocks, count);
+    if (as_file(inode)->writers > 0 && inode->record.disk_size > 0)
         room += max_u64(2 * inode->size, MIN_GROWING_ROOM_BYTES) >> geometry->block_shift;
     return min_u64(room, geometry->blocks_per_group / 2);
 }
@@ -158,17 +125,27 @@ static int place_under_handle(const struct writeback *writeback, struct placemen
         placement->is_logged = logs;
         if (logs)
             log_run(writeback, &handle, run);
-        else
+        else if (!files_of(writeback->inode)->policy.logs_new_data)
             placement->ordered_with = journal_order_data(&handle);
     }
     return placement->changes_inode ? inode_store_and_stop(&handle, inode, err)
                                     : journal_stop(&handle, err);
 }
 
-/* Replay would undo a write in place to a live block. A free block is never live. */
-static void settle_route(struct journal *journal, struct placement *placement)
+/* The zeros after a file's end count as new, since a larger size would show them. */
+static bool holds_new_data(const struct inode *inode, const struct extent *run)
 {
+    uint64_t end = (uint64_t)extent_end(run) << inode->volume->geometry.block_shift;
+    return run->state != EXTENT_WRITTEN || end > inode->record.disk_size;
+}
+
+/* Replay would undo a write in place to a live block. A free block is never live. */
+static void settle_route(const struct writeback *writeback, struct placement *placement)
+{
+    struct journal *journal = writeback->inode->volume->journal;
     struct extent *run = &placement->run;
+    if (files_of(writeback->inode)->policy.logs_new_data && holds_new_data(writeback->inode, run))
+        placement->route = ROUTE_LOG;
     if (placement->route != ROUTE_LOG && run->state != EXTENT_HOLE &&
         journal_data_is_live(journal, run->pblk, &run->length))
         placement->route = ROUTE_LOG;
@@ -184,25 +161,30 @@ static uint32_t write_run(const struct writeback *writeback, enum route route, u
     struct journal *journal = inode->volume->journal;
     struct placement placement = {.route = route};
     struct extent *run = &placement.run;
+    bool exposes = false;
     int err = journal_is_aborted(journal) ? -EROFS : map_lookup(&inode->map, lblk, run);
     run->lblk = lblk;
     run->length = err ? count : min_u64(run->length, count);
     if (!err) {
-        settle_route(journal, &placement);
-        bool exposes =
-            run->state != EXTENT_WRITTEN || size_after(inode, run) != inode->record.disk_size;
+        settle_route(writeback, &placement);
+        exposes = run->state != EXTENT_WRITTEN || size_after(inode, run) != inode->record.disk_size;
         placement.changes_inode = exposes || has_times_to_store(writeback);
         if (placement.changes_inode || placement.route == ROUTE_LOG)
             err = place_under_handle(writeback, &placement);
-        placement.is_exposed = exposes && placement.ordered_with;
     }
     if (err && log_allowed())
         log_line("%s: lost %" PRIu32 " blocks written to inode %" PRIu32 ": %s",
                  inode->volume->device->path, run->length, inode->ino, strerror(-err));
-    placement.error = err;
     /* A failure after logging has aborted the journal, which fsync reports. */
     if (!placement.is_logged)
-        submit(writeback, &placement);
+        in_flight_submit(&(struct data_write){
+            .inode = inode,
+            .run = *run,
+            .op = placement.route == ROUTE_HOME_FUA ? IO_WRITE_FUA : IO_WRITE,
+            .ordered_with = placement.ordered_with,
+            .is_exposed = exposes && placement.ordered_with,
+            .error = err,
+        });
     return run->length;
 }
 
@@ -214,66 +196,90 @@ static void store_times(struct inode *inode)
     inode->has_stale_times = false; /* a failure has aborted the journal */
 }
 
-static bool step_locked(struct writeback *writeback)
+/*
+ * What was appended to the stored size's last block goes before anything raises that size. Written
+ * later, it would pass for an overwrite, which no commit waits for.
+ */
+static void write_stored_tail(const struct writeback *writeback, enum route route)
 {
     struct inode *inode = writeback->inode;
-    size_t budget =
-        pace_step_bytes(&writeback->flusher->pace) >> inode->volume->geometry.block_shift;
-    lock_exclusive(&inode->writeback_lock, RANK_WRITEBACK);
-    enum route route = route_choose(writeback->flusher, inode, writeback->reason);
+    uint32_t block_bytes = inode->volume->geometry.block_bytes;
+    uint32_t tail = inode->record.disk_size / block_bytes;
+    if (inode->record.disk_size % block_bytes == 0 || inode->size == inode->record.disk_size ||
+        tail >= writeback->sweep.next)
+        return;
+    struct dirty_sweep sweep = pages_begin_sweep(&inode->pages, tail, tail + 1);
+    if (pages_find_dirty(&inode->pages, &sweep, 1))
+        write_run(writeback, route, tail, 1);
+}
+
+/* True if there is more. */
+static bool write_step(struct writeback *writeback)
+{
+    struct inode *inode = writeback->inode;
+    ASSERT_INODE_LOCKED(inode);
+    lock_exclusive(&as_file(inode)->writeback_lock, RANK_WRITEBACK);
+    enum route route = choose_route(writeback);
+    write_stored_tail(writeback, route);
+    size_t budget = STEP_BYTES >> inode->volume->geometry.block_shift;
     size_t count;
-    while (budget > 0 && (count = pages_find_dirty(inode->volume->cache, &inode->pages,
-                                                   &writeback->next, writeback->end, budget))) {
-        count = write_run(writeback, route, writeback->next, count);
-        writeback->next += count;
+    while (budget > 0 && (count = pages_find_dirty(&inode->pages, &writeback->sweep, budget))) {
+        count = write_run(writeback, route, writeback->sweep.next, count);
+        writeback->sweep.next += count;
         budget -= count;
     }
-    bool has_more = budget == 0;
+    bool has_more = budget == 0 && writeback->sweep.next < writeback->sweep.end;
     if (!has_more && has_times_to_store(writeback))
         store_times(inode);
-    unlock(&inode->writeback_lock, RANK_WRITEBACK);
+    unlock(&as_file(inode)->writeback_lock, RANK_WRITEBACK);
     return has_more;
 }
 
-bool writeback_step(struct writeback *writeback)
-{
-    inode_lock_shared(writeback->inode);
-    bool has_more = step_locked(writeback);
-    inode_unlock(writeback->inode);
-    return has_more;
-}
-
-void writeback_range(struct flusher *flusher, struct inode *inode, uint32_t first, uint32_t end,
+void writeback_range(struct inode *inode, uint32_t first, uint32_t end,
                      enum writeback_reason reason)
 {
-    struct writeback writeback = writeback_of(flusher, inode, first, end, reason);
-    while (writeback_step(&writeback))
-        flusher_wait_for_turn(flusher);
+    struct writeback writeback = {inode, pages_begin_sweep(&inode->pages, first, end), reason};
+    for (;;) {
+        inode_lock_shared(inode);
+        bool has_more = write_step(&writeback);
+        inode_unlock(inode);
+        if (!has_more)
+            return;
+        fiber_yield();
+        in_flight_wait_for_room(files_of(inode));
+    }
 }
 
-int writeback_range_locked(struct flusher *flusher, struct inode *inode, uint32_t first,
-                           uint32_t end)
+int writeback_range_locked(struct inode *inode, uint32_t first, uint32_t end)
 {
-    unsigned errors_before = inode->write_errors;
-    struct writeback writeback = writeback_of(flusher, inode, first, end, WRITEBACK_DATA);
-    while (step_locked(&writeback))
+    unsigned errors_before = as_file(inode)->write_errors;
+    struct writeback writeback = {inode, pages_begin_sweep(&inode->pages, first, end),
+                                  WRITEBACK_DATA};
+    while (write_step(&writeback))
         continue;
-    return inode->write_errors == errors_before ? 0 : -EIO;
+    return as_file(inode)->write_errors == errors_before ? 0 : -EIO;
+}
+
+int writeback_stored_tail_locked(struct inode *inode)
+{
+    return writeback_range_locked(inode, LBLK_END, LBLK_END);
 }
 
 bool writeback_is_needed(struct inode *inode)
 {
-    lock_shared(&inode->writeback_lock, RANK_WRITEBACK);
-    bool is_needed =
-        inode->has_stale_times || pages_dirty_end(inode->volume->cache, &inode->pages) > 0;
-    unlock(&inode->writeback_lock, RANK_WRITEBACK);
+    ASSERT_INODE_LOCKED(inode);
+    lock_shared(&as_file(inode)->writeback_lock, RANK_WRITEBACK);
+    bool is_needed = inode->has_stale_times || pages_survey(&inode->pages, 1).pages > 0;
+    unlock(&as_file(inode)->writeback_lock, RANK_WRITEBACK);
     return is_needed;
 }
 
-int writeback_flush(struct volume *volume, uint64_t ticket)
+void writeback_cancel(struct inode *inode, uint32_t first, uint32_t end)
 {
-    int err = device_flush_through(volume->device, ticket);
-    if (err)
-        journal_abort(volume->journal, "a flush failed");
-    return err;
+    ASSERT_INODE_EXCLUSIVE(inode);
+    struct cache *cache = inode->volume->cache;
+    pages_wait_writeback(&inode->pages, first, end);
+    file_release_space(inode, pages_cancel_dirty(cache, &inode->pages, first, end));
+    pages_drop(cache, &inode->pages, first, end);
+    notify_waiters(in_flight_progress(files_of(inode)));
 }

@@ -4,29 +4,25 @@
  */
 #pragma once
 
-#include "file/route.h"
+#include "file/in_flight.h"
 
-/* A pass over the pages that were dirty at its start. */
-struct writeback {
-    struct flusher *flusher;
-    struct inode *inode;
-    uint64_t next;
-    uint64_t end;
-    enum writeback_reason reason;
+/* Above this, an fsync that logged its data would spend more on writing it twice than it saves. */
+#define SMALL_SYNC_BYTES (64 * KIB)
+
+enum writeback_reason {
+    WRITEBACK_DATA, /* times may stay behind */
+    WRITEBACK_ALL,
+    WRITEBACK_FOR_FDATASYNC,
+    WRITEBACK_FOR_FSYNC,
 };
 
-struct writeback writeback_of(struct flusher *flusher, struct inode *inode, uint32_t first,
-                              uint32_t end, enum writeback_reason reason);
-/* Does a bounded part under the inode's lock, which it takes. True if there is more. */
-bool writeback_step(struct writeback *writeback);
-
-void writeback_range(struct flusher *flusher, struct inode *inode, uint32_t first, uint32_t end,
+/* Writes back the pages that are dirty at the call. It takes the inode's lock, a step at a time. */
+void writeback_range(struct inode *inode, uint32_t first, uint32_t end,
                      enum writeback_reason reason);
 /* The same for a caller who holds the inode's lock. -EIO if pages have already been lost. */
-int writeback_range_locked(struct flusher *flusher, struct inode *inode, uint32_t first,
-                           uint32_t end);
-/* With the inode's lock held. */
+int writeback_range_locked(struct inode *inode, uint32_t first, uint32_t end);
+/* These too need the inode's lock. Call the first before raising the stored size. */
+int writeback_stored_tail_locked(struct inode *inode);
 bool writeback_is_needed(struct inode *inode);
-
-/* device_flush_through(); a failure aborts the journal. */
-int writeback_flush(struct volume *volume, uint64_t ticket);
+/* With the inode locked exclusively: forgets pages, dirty or not, once their writes have ended. */
+void writeback_cancel(struct inode *inode, uint32_t first, uint32_t end);

@@ -82,7 +82,7 @@ static bool name_is_sound(const struct block_format *format, const dir_entry *en
 const char *dir_leaf_verify(const struct block_format *format, const uint8_t *block)
 {
     uint32_t capacity = dir_leaf_capacity(format);
-    if (format->has_checksums) {
+    if (format->has_checksums && !format->skips_checksum) {
         struct ext2_dir_entry_tail tail = make_tail(format, block);
         if (memcmp(block + capacity, &tail, sizeof(tail)) != 0)
             return BAD_CHECKSUM;
@@ -159,6 +159,27 @@ bool dir_leaf_insert(const struct block_format *format, uint8_t *block, struct n
         offset += record_bytes(entry);
     }
     return false;
+}
+
+/* The record that reaches `old_end` is to end at `new_end`. */
+static void move_end(uint8_t *block, uint32_t old_end, uint32_t new_end)
+{
+    uint32_t last = 0;
+    while (last + record_bytes(entry_at(block, last)) < old_end)
+        last += record_bytes(entry_at(block, last));
+    set_record_bytes(entry_at(block, last), new_end - last);
+}
+
+bool dir_leaf_append(const struct block_format *format, uint8_t *block, uint32_t offset,
+                     const uint8_t *entries, uint32_t bytes)
+{
+    uint32_t capacity = dir_leaf_capacity(format);
+    if (offset + bytes > capacity)
+        return false;
+    move_end(block, capacity, offset);
+    memcpy(block + offset, entries, bytes);
+    move_end(block, offset + bytes, capacity);
+    return true;
 }
 
 void dir_leaf_remove(uint8_t *block, dir_entry *entry)

@@ -1,14 +1,8 @@
 /* A directory block that holds names. */
 #pragma once
 
+#include "base/shared_types.h"
 #include "format/ext4.h"
-
-#include <sys/types.h>
-
-struct name {
-    const char *text; /* not terminated */
-    size_t length;
-};
 
 typedef struct ext2_dir_entry_2 dir_entry;
 
@@ -47,6 +41,9 @@ const uint32_t *dir_entry_stored_hash(const dir_entry *entry);
 /* False if no gap is wide enough. */
 bool dir_leaf_insert(const struct block_format *format, uint8_t *block, struct name name,
                      uint32_t ino, uint8_t type);
+/* Copies a sound run of entries to `offset`, behind all others. False if it does not fit. */
+bool dir_leaf_append(const struct block_format *format, uint8_t *block, uint32_t offset,
+                     const uint8_t *entries, uint32_t bytes);
 void dir_leaf_remove(uint8_t *block, dir_entry *entry);
 /* Rewrites the block to hold just these entries, which must lie outside it and fit. */
 void dir_leaf_pack(const struct block_format *format, uint8_t *block, dir_entry *const *entries,

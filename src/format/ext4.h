@@ -31,5 +31,6 @@ struct block_format {
     uint32_t block_bytes;
     uint32_t seed;
     bool has_checksums;
+    bool skips_checksum;      /* in verifying, by someone who does not know the seed */
     bool has_encrypted_names; /* which may hold any byte */
 };

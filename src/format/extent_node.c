@@ -116,6 +116,7 @@ struct extent extent_leaf_get(const extent_node *leaf, unsigned index)
 
 void extent_leaf_set(extent_node *leaf, unsigned index, const struct extent *extent)
 {
+    ASSERT(extent->length > 0 && extent->length <= extent_max_length(extent->state));
     *(struct ext3_extent *)entry_at(leaf, index) = (struct ext3_extent){
         .ee_block = extent->lblk,
         .ee_len = extent->length + (extent->state == EXTENT_WRITTEN ? 0 : EXTENT_MAX_WRITTEN),
@@ -154,4 +155,12 @@ void extent_node_move_tail(extent_node *from, unsigned index, extent_node *to)
     extent_node_splice(to, 0, 0, moved);
     memcpy(entry_at(to, 0), entry_at(from, index), (size_t)moved * EXTENT_ENTRY_BYTES);
     from->eh_entries = index;
+}
+
+void extent_node_move_head(extent_node *from, unsigned count, extent_node *to)
+{
+    unsigned end = to->eh_entries;
+    extent_node_splice(to, end, 0, count);
+    memcpy(entry_at(to, end), entry_at(from, 0), (size_t)count * EXTENT_ENTRY_BYTES);
+    extent_node_splice(from, 0, count, 0);
 }

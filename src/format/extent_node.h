@@ -31,6 +31,12 @@ static inline uint32_t extent_end(const struct extent *extent)
     return extent->lblk + extent->length;
 }
 
+/* The most blocks that one entry of a tree can hold. A run in memory may be longer. */
+static inline uint32_t extent_max_length(enum extent_state state)
+{
+    return state == EXTENT_WRITTEN ? EXTENT_MAX_WRITTEN : EXTENT_MAX_UNWRITTEN;
+}
+
 /* Drops its first `count` blocks. */
 static inline void extent_skip(struct extent *extent, uint32_t count)
 {
@@ -42,7 +48,7 @@ static inline void extent_skip(struct extent *extent, uint32_t count)
 typedef struct ext3_extent_header extent_node;
 
 void extent_node_init(extent_node *node, size_t node_bytes, unsigned depth);
-/* Structure and order. Whether the blocks it names may be used is the caller's to check. */
+/* Checks structure and order. Whether the blocks it names may be used is the caller's to check. */
 const char *extent_node_verify(const extent_node *node, size_t node_bytes);
 const char *extent_block_verify(const struct block_format *format, const extent_node *node);
 void extent_block_seal(const struct block_format *format, extent_node *node);
@@ -62,3 +68,5 @@ void extent_index_set(extent_node *node, unsigned index, uint32_t lblk, uint64_t
 void extent_node_splice(extent_node *node, unsigned index, unsigned removed, unsigned added);
 /* Moves the entries from `index` on into the empty node `to`. */
 void extent_node_move_tail(extent_node *from, unsigned index, extent_node *to);
+/* Moves the first `count` entries to the end of `to`. */
+void extent_node_move_head(extent_node *from, unsigned count, extent_node *to);

@@ -42,14 +42,14 @@ static bool is_head_of(const struct item *item, uint32_t sequence)
     return item->tag == FAST_HEAD && item->bytes >= TWO_WORDS_BYTES && word(item, 1) == sequence;
 }
 
-static bool is_good_tail(const struct fast_scan *scan, const struct item *tail)
+static bool is_good_tail(const struct fast_commit_scan *scan, const struct item *tail)
 {
     return tail->bytes >= TWO_WORDS_BYTES && word(tail, 0) == scan->sequence &&
            word(tail, 1) ==
                crc32c(scan->sum, tail->value - HEADER_BYTES, HEADER_BYTES + WORD_BYTES);
 }
 
-bool fast_scan_block(struct fast_scan *scan, const uint8_t *block, size_t block_bytes)
+bool fast_commit_scan_block(struct fast_commit_scan *scan, const uint8_t *block, size_t block_bytes)
 {
     size_t at = 0;
     struct item item;
@@ -69,7 +69,7 @@ bool fast_scan_block(struct fast_scan *scan, const uint8_t *block, size_t block_
     return at + HEADER_BYTES > block_bytes;
 }
 
-static const char *decode_addition(const struct item *item, struct fast_record *record)
+static const char *decode_addition(const struct item *item, struct fast_commit_record *record)
 {
     if (item->bytes != ADDITION_BYTES)
         return "a range has the wrong length";
@@ -84,7 +84,7 @@ static const char *decode_addition(const struct item *item, struct fast_record *
     return fits ? NULL : "a range is empty, or ends past the largest file";
 }
 
-static const char *decode_deletion(const struct item *item, struct fast_record *record)
+static const char *decode_deletion(const struct item *item, struct fast_commit_record *record)
 {
     if (item->bytes != DELETION_BYTES)
         return "a range has the wrong length";
@@ -94,7 +94,7 @@ static const char *decode_deletion(const struct item *item, struct fast_record *
     return NULL;
 }
 
-static const char *decode_name(const struct item *item, struct fast_record *record)
+static const char *decode_name(const struct item *item, struct fast_commit_record *record)
 {
     if (item->bytes <= TWO_WORDS_BYTES || item->bytes > TWO_WORDS_BYTES + EXT2_NAME_LEN)
         return "a name is empty, or too long";
@@ -107,7 +107,7 @@ static const char *decode_name(const struct item *item, struct fast_record *reco
     return is_legal ? NULL : "no file can have one of the names";
 }
 
-static const char *decode_inode(const struct item *item, struct fast_record *record)
+static const char *decode_inode(const struct item *item, struct fast_commit_record *record)
 {
     if (item->bytes < WORD_BYTES + EXT2_GOOD_OLD_INODE_SIZE)
         return "an inode is too short";
@@ -117,9 +117,9 @@ static const char *decode_inode(const struct item *item, struct fast_record *rec
     return NULL;
 }
 
-static const char *decode(const struct item *item, struct fast_record *record)
+static const char *decode(const struct item *item, struct fast_commit_record *record)
 {
-    *record = (struct fast_record){.tag = item->tag};
+    *record = (struct fast_commit_record){.tag = item->tag};
     switch (item->tag) {
     case FAST_ADD_RANGE:
         return decode_addition(item, record);
@@ -141,8 +141,9 @@ static const char *decode(const struct item *item, struct fast_record *record)
     }
 }
 
-const char *fast_records_decode(const uint8_t *blocks, size_t block_count, size_t block_bytes,
-                                struct fast_record **records, size_t *count)
+const char *fast_commit_records_decode(const uint8_t *blocks, size_t block_count,
+                                       size_t block_bytes, struct fast_commit_record **records,
+                                       size_t *count)
 {
     size_t capacity = 0;
     *records = NULL;

@@ -18,7 +18,7 @@ static uint16_t crc16(uint16_t sum, const void *bytes, size_t count)
     return sum;
 }
 
-/* That of uninit_bg, which skips its own field where the newer one takes it as zero. */
+/* The checksum of uninit_bg, which skips its own field where the newer one takes it as zero. */
 static uint16_t old_descriptor_checksum(const struct geometry *geometry, uint32_t group,
                                         const uint8_t *raw)
 {
@@ -38,21 +38,25 @@ static uint16_t descriptor_checksum(const struct geometry *geometry, uint32_t gr
                                 offsetof(struct ext4_group_desc, bg_checksum), sizeof(uint16_t));
 }
 
-static const char *check_record(const struct geometry *geometry, uint32_t group,
-                                const struct group_record *record)
+bool group_lies_in_volume(const struct geometry *geometry, const struct group_record *record)
 {
     uint64_t end = geometry->block_count;
-    if (record->block_bitmap >= end || record->inode_bitmap >= end || record->inode_table >= end ||
-        record->inode_table + geometry->inode_table_blocks > end)
-        return "a bitmap or inode table lies outside the volume";
-    if ((uint64_t)record->free_blocks << geometry->cluster_shift >
-            round_up(group_block_count(geometry, group), 1U << geometry->cluster_shift) ||
-        record->free_inodes > geometry->inodes_per_group ||
-        record->unused_inodes > geometry->inodes_per_group)
-        return "a count is too large";
-    if (group == 0 && (record->flags & (EXT2_BG_INODE_UNINIT | EXT2_BG_BLOCK_UNINIT)))
-        return "the first group is marked uninitialised";
-    return NULL;
+    return record->block_bitmap < end && record->inode_bitmap < end && record->inode_table < end &&
+           record->inode_table + geometry->inode_table_blocks <= end;
+}
+
+bool group_block_count_is_possible(const struct geometry *geometry, uint32_t group,
+                                   const struct group_record *record)
+{
+    return (uint64_t)record->free_blocks << geometry->cluster_shift <=
+           round_up(group_block_count(geometry, group), 1U << geometry->cluster_shift);
+}
+
+bool group_inode_counts_are_possible(const struct geometry *geometry,
+                                     const struct group_record *record)
+{
+    return record->free_inodes <= geometry->inodes_per_group &&
+           record->unused_inodes <= geometry->inodes_per_group;
 }
 
 const char *group_record_decode(const struct geometry *geometry, uint32_t group, const void *raw,
@@ -81,7 +85,9 @@ const char *group_record_decode(const struct geometry *geometry, uint32_t group,
         record->inode_bitmap_checksum =
             disk.bg_inode_bitmap_csum_lo | (uint32_t)disk.bg_inode_bitmap_csum_hi << 16;
     }
-    return check_record(geometry, group, record);
+    if (group == 0 && (record->flags & (EXT2_BG_INODE_UNINIT | EXT2_BG_BLOCK_UNINIT)))
+        return "the first group is marked uninitialised";
+    return NULL;
 }
 
 void group_record_encode(const struct geometry *geometry, uint32_t group,
@@ -136,7 +142,7 @@ static bool is_power_of(uint32_t value, uint32_t base)
 static uint32_t super_blocks(const struct geometry *geometry, uint32_t group)
 {
     if (group == 0)
-        return superblock_pblk(geometry) + 1 - geometry->first_data_block;
+        return first_superblock_pblk(geometry) + 1 - geometry->first_data_block;
     if (geometry->has_sparse_super2)
         return group == geometry->backup_groups[0] || group == geometry->backup_groups[1];
     return !geometry->has_sparse_super || is_power_of(group, 3) || is_power_of(group, 5) ||
@@ -165,5 +171,8 @@ uint64_t descriptor_block_pblk(const struct geometry *geometry, uint32_t index)
     if (index < geometry->table_descriptor_blocks)
         return superblock_pblk(geometry) + 1 + index;
     uint32_t group = index * descriptors_per_block(geometry);
+    /* What took the first superblock may have taken the block beside it, which group 1 has too. */
+    if (group == 0 && superblock_is_backup(geometry))
+        group = 1;
     return group_first_block(geometry, group) + super_blocks(geometry, group);
 }

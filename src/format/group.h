@@ -17,8 +17,17 @@ struct group_record {
     uint16_t flags;
 };
 
+/*
+ * Gives the places and free counts even if it finds a problem. The next three functions check
+ * those.
+ */
 const char *group_record_decode(const struct geometry *geometry, uint32_t group, const void *raw,
                                 struct group_record *record);
+bool group_lies_in_volume(const struct geometry *geometry, const struct group_record *record);
+bool group_block_count_is_possible(const struct geometry *geometry, uint32_t group,
+                                   const struct group_record *record);
+bool group_inode_counts_are_possible(const struct geometry *geometry,
+                                     const struct group_record *record);
 /* Stores the fields that can change, and seals. */
 void group_record_encode(const struct geometry *geometry, uint32_t group,
                          const struct group_record *record, void *raw);

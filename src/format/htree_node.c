@@ -119,7 +119,8 @@ const char *htree_verify(const struct block_format *format, uint8_t *block, bool
     if (size->limit != table_limit(format, is_root) || size->count == 0 ||
         size->count > size->limit)
         return "bad number of htree entries";
-    if (format->has_checksums && tail_of(table)->dt_checksum != checksum(format, block, table))
+    if (format->has_checksums && !format->skips_checksum &&
+        tail_of(table)->dt_checksum != checksum(format, block, table))
         return BAD_CHECKSUM;
     for (unsigned i = 2; i < size->count; i++)
         if (table[i].hash < table[i - 1].hash)

@@ -87,9 +87,10 @@ static void encode_time(struct timespec time, uint32_t *seconds, uint32_t *extra
     *extra = epoch | (uint32_t)time.tv_nsec << EPOCH_BITS;
 }
 
-struct timespec inode_time_clamp(const struct geometry *geometry, struct timespec time)
+struct timespec inode_time_clamp(uint16_t extra_bytes, struct timespec time)
 {
-    bool has_extra = geometry->inode_bytes > BASE_BYTES;
+    /* The extra parts of ctime, mtime and atime end there. */
+    bool has_extra = extra_bytes >= FIELD_AT(i_crtime) - BASE_BYTES;
     int64_t latest = INT32_MAX + (has_extra ? (int64_t)EPOCH_MASK << 32 : 0);
     if (time.tv_sec <= INT32_MIN)
         return (struct timespec){.tv_sec = INT32_MIN};
@@ -98,15 +99,27 @@ struct timespec inode_time_clamp(const struct geometry *geometry, struct timespe
     return has_extra ? time : (struct timespec){.tv_sec = time.tv_sec};
 }
 
-/* How much of our struct this slot holds. Working on a copy of that makes absent fields zero. */
+/*
+ * How much of our struct this slot holds. Working on a copy of that makes absent fields zero. Linux
+ * takes an extra size of 0, which leaves no place for xattrs either, to mean all of it.
+ */
 static size_t known_bytes(const struct geometry *geometry, const uint8_t *slot)
 {
-    return min_u64(used_bytes(geometry, (const void *)slot), sizeof(struct ext2_inode_large));
+    uint32_t used = used_bytes(geometry, (const void *)slot);
+    return min_u64(used == BASE_BYTES ? geometry->inode_bytes : used,
+                   sizeof(struct ext2_inode_large));
+}
+
+void inode_slot_expand(const struct geometry *geometry, uint8_t *slot, uint16_t extra_bytes)
+{
+    size_t kept = max_u64(used_bytes(geometry, (void *)slot), known_bytes(geometry, slot));
+    memset(slot + kept, 0, geometry->inode_bytes - kept);
+    ((struct ext2_inode_large *)slot)->i_extra_isize = extra_bytes;
 }
 
 void inode_slot_clear(const struct geometry *geometry, uint8_t *slot, struct timespec created)
 {
-    struct ext2_inode_large raw = {.i_extra_isize = geometry->new_inode_extra_bytes};
+    struct ext2_inode_large raw = {.i_extra_isize = geometry->wanted_extra_bytes};
     encode_time(created, &raw.i_crtime, &raw.i_crtime_extra);
     memset(slot, 0, geometry->inode_bytes);
     memcpy(slot, &raw, known_bytes(geometry, (uint8_t *)&raw));
@@ -139,6 +152,7 @@ const char *inode_record_decode(const struct geometry *geometry, const uint8_t *
     *record = (struct inode_record){
         .mode = raw.i_mode,
         .links = raw.i_links_count,
+        .extra_bytes = raw.i_extra_isize,
         .uid = raw.i_uid | (uint32_t)raw.osd2.linux2.l_i_uid_high << 16,
         .gid = raw.i_gid | (uint32_t)raw.osd2.linux2.l_i_gid_high << 16,
         .flags = raw.i_flags & ~EXT4_HUGE_FILE_FL,

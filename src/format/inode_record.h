@@ -12,6 +12,7 @@ enum {
 struct inode_record {
     uint16_t mode;
     uint16_t links;
+    uint16_t extra_bytes; /* i_extra_isize; never encoded */
     uint32_t uid;
     uint32_t gid;
     uint32_t flags;
@@ -32,6 +33,8 @@ uint32_t inode_checksum_seed(const struct geometry *geometry, uint32_t ino, uint
 const char *inode_slot_verify(const struct geometry *geometry, uint32_t ino, const uint8_t *slot);
 void inode_slot_seal(const struct geometry *geometry, uint32_t ino, uint8_t *slot);
 void inode_slot_clear(const struct geometry *geometry, uint8_t *slot, struct timespec created);
+/* Gives the extra fields more of the slot, and clears the xattrs that followed them. */
+void inode_slot_expand(const struct geometry *geometry, uint8_t *slot, uint16_t extra_bytes);
 /* When the inode was made. tv_nsec is UTIME_OMIT if the slot is too small to say. */
 struct timespec inode_slot_birth(const struct geometry *geometry, const uint8_t *slot);
 /* The space for xattrs at the end of the slot; 0 bytes if there is none. */
@@ -42,8 +45,8 @@ const char *inode_record_decode(const struct geometry *geometry, const uint8_t *
 void inode_record_encode(const struct geometry *geometry, const struct inode_record *record,
                          uint8_t *slot);
 
-/* The nearest time that an inode of this volume can hold. */
-struct timespec inode_time_clamp(const struct geometry *geometry, struct timespec time);
+/* The nearest time that an inode with so many bytes of extra fields can hold. */
+struct timespec inode_time_clamp(uint16_t extra_bytes, struct timespec time);
 
 dev_t inode_record_device(const struct inode_record *record);
 void inode_record_set_device(struct inode_record *record, dev_t device);

@@ -37,7 +37,9 @@ enum {
 
     COMMIT_CHECKSUM_TYPE = 12,
     COMMIT_CHECKSUM_BYTES = 13,
+    COMMIT_PADDING = 14,
     COMMIT_CHECKSUM = 16,
+    COMMIT_SPARE_CHECKSUMS = 20,
     COMMIT_SECONDS = 48,
     COMMIT_NANOSECONDS = 56,
     COMMIT_BYTES = 60,
@@ -52,6 +54,7 @@ enum {
     CHECKSUM_CRC32C = 4,
     SUM_BYTES = 4,
     UUID_BYTES = 16,
+    SECTOR_BYTES = 512,
 
     DEFAULT_FAST_COMMIT_BLOCKS = 256,
 };
@@ -147,6 +150,11 @@ enum jbd2_block_type jbd2_block_type(const uint8_t *block, uint32_t sequence)
     return is_ours ? type : JBD2_NOT_OURS;
 }
 
+uint32_t jbd2_block_sequence(const uint8_t *block)
+{
+    return be32dec(block + HEADER_SEQUENCE);
+}
+
 /* Where the tags or records must end. */
 static size_t tail_at(const struct jbd2_super *super)
 {
@@ -170,9 +178,14 @@ static void seal_tail(const struct jbd2_super *super, uint8_t *block)
         be32enc(block + tail_at(super), tail_checksum(super, block));
 }
 
+bool jbd2_needs_escape(const uint8_t *block)
+{
+    return be32dec(block) == JBD2_MAGIC;
+}
+
 bool jbd2_escape(uint8_t *block)
 {
-    if (be32dec(block) != JBD2_MAGIC)
+    if (!jbd2_needs_escape(block))
         return false;
     be32enc(block, 0);
     return true;
@@ -225,6 +238,13 @@ void jbd2_descriptor_encode(const struct jbd2_super *super, uint32_t sequence,
             at = mempcpy(at, super->uuid, UUID_BYTES);
     }
     seal_tail(super, block);
+}
+
+bool jbd2_descriptor_hides_uuid(const struct jbd2_super *super, const uint8_t *block)
+{
+    const uint8_t *tag = block + HEADER_BYTES;
+    return (be16dec(tag + TAG_FLAGS) & (TAG_SAME_UUID | TAG_LAST)) == TAG_SAME_UUID &&
+           all_zero(tag + tag_bytes(super), UUID_BYTES);
 }
 
 bool jbd2_descriptor_next(const struct jbd2_super *super, const uint8_t *block, size_t *cursor,
@@ -340,6 +360,22 @@ bool jbd2_commit_checksum_ok(const struct jbd2_super *super, const uint8_t *bloc
 uint64_t jbd2_commit_seconds(const uint8_t *block)
 {
     return be64dec(block + COMMIT_SECONDS);
+}
+
+uint64_t jbd2_commit_time_ns(const uint8_t *block)
+{
+    uint64_t seconds = jbd2_commit_seconds(block);
+    /* debugfs puts the seconds in the wrong half of the field. */
+    if ((uint32_t)seconds == 0)
+        seconds >>= 32;
+    return seconds * NS_PER_S + be32dec(block + COMMIT_NANOSECONDS);
+}
+
+bool jbd2_commit_is_well_formed(const uint8_t *block)
+{
+    return all_zero(block + COMMIT_PADDING, COMMIT_CHECKSUM - COMMIT_PADDING) &&
+           all_zero(block + COMMIT_SPARE_CHECKSUMS, COMMIT_SECONDS - COMMIT_SPARE_CHECKSUMS) &&
+           all_zero(block + COMMIT_BYTES, SECTOR_BYTES - COMMIT_BYTES);
 }
 
 uint32_t jbd2_end_before_fast_commits(const struct jbd2_super *super)

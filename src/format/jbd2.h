@@ -56,10 +56,13 @@ void jbd2_super_encode(const struct jbd2_super *super, uint8_t *block);
 
 /* JBD2_NOT_OURS unless the block belongs to that transaction. */
 enum jbd2_block_type jbd2_block_type(const uint8_t *block, uint32_t sequence);
+/* Meaningless for a block without a header. */
+uint32_t jbd2_block_sequence(const uint8_t *block);
 bool jbd2_has_block_checksums(const struct jbd2_super *super);
 /* For descriptor and revoke blocks. */
 bool jbd2_tail_checksum_ok(const struct jbd2_super *super, const uint8_t *block);
 
+bool jbd2_needs_escape(const uint8_t *block);
 /* Hides a leading magic number in a block that is about to be logged. True if there was one. */
 bool jbd2_escape(uint8_t *block);
 void jbd2_unescape(uint8_t *block);
@@ -69,6 +72,8 @@ uint32_t jbd2_tag_checksum(const struct jbd2_super *super, uint32_t sequence, co
 unsigned jbd2_tags_per_descriptor(const struct jbd2_super *super);
 void jbd2_descriptor_encode(const struct jbd2_super *super, uint32_t sequence,
                             const struct jbd2_tag *tags, unsigned count, uint8_t *block);
+/* True if its first tag denies the UUID behind it, which Linux leaves zero: a sign of damage. */
+bool jbd2_descriptor_hides_uuid(const struct jbd2_super *super, const uint8_t *block);
 /* Start `*cursor` at 0. False after the last tag. */
 bool jbd2_descriptor_next(const struct jbd2_super *super, const uint8_t *block, size_t *cursor,
                           struct jbd2_tag *tag);
@@ -90,6 +95,9 @@ void jbd2_commit_encode(const struct jbd2_super *super, uint32_t sequence, struc
 bool jbd2_commit_checksum_ok(const struct jbd2_super *super, const uint8_t *block,
                              uint32_t whole_sum);
 uint64_t jbd2_commit_seconds(const uint8_t *block);
+uint64_t jbd2_commit_time_ns(const uint8_t *block);
+/* True if its first sector is zero wherever a commit block has no field in use. */
+bool jbd2_commit_is_well_formed(const uint8_t *block);
 
 /* Where Linux ends the log on a volume with fast_commit. */
 uint32_t jbd2_end_before_fast_commits(const struct jbd2_super *super);

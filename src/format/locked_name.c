@@ -3,7 +3,7 @@
 #include <sha2.h>
 
 enum {
-    /* Any more are replaced by their SHA-256. */
+    /* Further bytes are replaced by their SHA-256. */
     SHOWN_BYTES = 149,
     DIGIT_BITS = 6,
 };

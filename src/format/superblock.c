@@ -54,6 +54,15 @@ void superblock_seal(const struct geometry *geometry, struct ext2_super_block *s
     super->s_checksum = checksum(super);
 }
 
+void superblock_allow_features(struct ext2_super_block *super)
+{
+    if (super->s_rev_level != EXT2_GOOD_OLD_REV)
+        return;
+    super->s_rev_level = EXT2_DYNAMIC_REV;
+    super->s_first_ino = EXT2_GOOD_OLD_FIRST_INO;
+    super->s_inode_size = EXT2_GOOD_OLD_INODE_SIZE;
+}
+
 static uint32_t foreign_inode_flags(const struct ext2_super_block *super)
 {
     uint32_t lacking = ~super->s_feature_incompat;
@@ -68,7 +77,8 @@ static void parse_features(const struct ext2_super_block *super, struct geometry
     geometry->has_checksums = has_checksums(super);
     geometry->has_group_checksums =
         geometry->has_checksums || (super->s_feature_ro_compat & EXT4_FEATURE_RO_COMPAT_GDT_CSUM);
-    geometry->has_journal = super->s_feature_compat & EXT3_FEATURE_COMPAT_HAS_JOURNAL;
+    geometry->has_journal =
+        (super->s_feature_compat & EXT3_FEATURE_COMPAT_HAS_JOURNAL) && super->s_journal_inum != 0;
     geometry->has_extents = super->s_feature_incompat & EXT3_FEATURE_INCOMPAT_EXTENTS;
     geometry->has_file_types = super->s_feature_incompat & EXT2_FEATURE_INCOMPAT_FILETYPE;
     geometry->has_sparse_super2 = super->s_feature_compat & EXT4_FEATURE_COMPAT_SPARSE_SUPER2;
@@ -80,7 +90,6 @@ static void parse_features(const struct ext2_super_block *super, struct geometry
     geometry->has_dir_index = super->s_feature_compat & EXT2_FEATURE_COMPAT_DIR_INDEX;
     geometry->has_dir_nlink = super->s_feature_ro_compat & EXT4_FEATURE_RO_COMPAT_DIR_NLINK;
     geometry->has_huge_file = super->s_feature_ro_compat & EXT4_FEATURE_RO_COMPAT_HUGE_FILE;
-    geometry->has_xattrs = super->s_feature_compat & EXT2_FEATURE_COMPAT_EXT_ATTR;
 
     geometry->checksum_seed = super->s_feature_incompat & EXT4_FEATURE_INCOMPAT_CSUM_SEED
                                   ? super->s_checksum_seed
@@ -88,7 +97,7 @@ static void parse_features(const struct ext2_super_block *super, struct geometry
     memcpy(geometry->uuid, super->s_uuid, sizeof(geometry->uuid));
     memcpy(geometry->hash_seed, super->s_hash_seed, sizeof(geometry->hash_seed));
     geometry->default_hash = super->s_def_hash_version;
-    /* With neither flag, the kernel goes by the machine's `char`. */
+    /* With neither flag, whoever made the indexes went by the machine's `char`. */
     geometry->hash_is_unsigned = (super->s_flags & EXT2_FLAGS_UNSIGNED_HASH) ||
                                  (!(super->s_flags & EXT2_FLAGS_SIGNED_HASH) && CHAR_MIN == 0);
 }
@@ -111,7 +120,8 @@ static const char *parse_groups(const struct ext2_super_block *super, struct geo
 
     if (geometry->cluster_shift > MAX_CLUSTER_SHIFT)
         return "bad cluster size";
-    if (geometry->first_data_block != (geometry->cluster_shift ? 0 : superblock_pblk(geometry)))
+    if (geometry->first_data_block !=
+        (geometry->cluster_shift ? 0 : first_superblock_pblk(geometry)))
         return "bad first data block";
     if (geometry->block_count <= geometry->first_data_block || geometry->block_count >> 48)
         return "bad block count";
@@ -141,6 +151,20 @@ static const char *parse_groups(const struct ext2_super_block *super, struct geo
     return NULL;
 }
 
+static void parse_extra_sizes(const struct ext2_super_block *super, struct geometry *geometry)
+{
+    uint32_t room = geometry->inode_bytes - EXT2_GOOD_OLD_INODE_SIZE;
+    uint32_t known = sizeof(struct ext2_inode_large) - EXT2_GOOD_OLD_INODE_SIZE;
+    uint32_t least = super->s_min_extra_isize;
+    uint32_t wanted = super->s_feature_ro_compat & EXT4_FEATURE_RO_COMPAT_EXTRA_ISIZE
+                          ? max_u64(super->s_want_extra_isize, least)
+                          : 0;
+    bool is_sane = wanted >= known && wanted <= room && wanted % 4 == 0;
+    geometry->wanted_extra_bytes = is_sane ? wanted : min_u64(known, room);
+    geometry->least_extra_bytes =
+        least < geometry->wanted_extra_bytes && least % 4 == 0 ? least : 0;
+}
+
 static const char *parse_inodes(const struct ext2_super_block *super, struct geometry *geometry)
 {
     bool is_original = super->s_rev_level == EXT2_GOOD_OLD_REV;
@@ -162,20 +186,12 @@ static const char *parse_inodes(const struct ext2_super_block *super, struct geo
         return "bad first inode";
     geometry->inode_table_blocks = div_round_up(
         (uint64_t)geometry->inodes_per_group * geometry->inode_bytes, geometry->block_bytes);
-
-    uint32_t room = geometry->inode_bytes - EXT2_GOOD_OLD_INODE_SIZE;
-    uint32_t known = sizeof(struct ext2_inode_large) - EXT2_GOOD_OLD_INODE_SIZE;
-    uint32_t wanted = max_u64(super->s_want_extra_isize, super->s_min_extra_isize);
-    bool is_sane = wanted >= known && wanted <= room && wanted % 4 == 0;
-    geometry->new_inode_extra_bytes = is_sane ? wanted : min_u64(known, room);
+    parse_extra_sizes(super, geometry);
     return NULL;
 }
 
-static uint64_t max_file_bytes(const struct ext2_super_block *super,
-                               const struct geometry *geometry)
+static uint64_t max_file_bytes(const struct geometry *geometry)
 {
-    if (!(super->s_feature_ro_compat & EXT2_FEATURE_RO_COMPAT_LARGE_FILE))
-        return INT32_MAX;
     /* Without huge_file, i_blocks must hold the file and its tree in 32 bits of sectors. */
     if (!geometry->has_huge_file)
         return 2000 * GIB;
@@ -184,11 +200,9 @@ static uint64_t max_file_bytes(const struct ext2_super_block *super,
 
 const char *superblock_parse(const struct ext2_super_block *super, struct geometry *geometry)
 {
-    *geometry = (struct geometry){0};
+    *geometry = (struct geometry){.super_at = SUPERBLOCK_AT};
     if (!superblock_has_magic(super))
         return "bad magic number";
-    if (super->s_rev_level > EXT2_DYNAMIC_REV)
-        return "unknown revision";
     if (super->s_log_block_size > EXT2_MAX_BLOCK_LOG_SIZE - EXT2_MIN_BLOCK_LOG_SIZE)
         return "bad block size";
     geometry->block_shift = EXT2_MIN_BLOCK_LOG_SIZE + super->s_log_block_size;
@@ -200,7 +214,18 @@ const char *superblock_parse(const struct ext2_super_block *super, struct geomet
         return "unknown checksum type";
     if (geometry->has_dir_index && geometry->default_hash > EXT2_HASH_TEA)
         return "unknown directory hash";
-    geometry->max_file_bytes = max_file_bytes(super, geometry);
+    geometry->max_file_bytes = max_file_bytes(geometry);
     const char *problem = parse_groups(super, geometry);
     return problem ? problem : parse_inodes(super, geometry);
+}
+
+const char *superblock_set_backup(struct geometry *geometry, uint64_t at)
+{
+    uint64_t pblk = at >> geometry->block_shift;
+    if (at % geometry->block_bytes != 0 || pblk <= geometry->first_data_block ||
+        (pblk - geometry->first_data_block) % geometry->blocks_per_group != 0 ||
+        pblk + 1 + geometry->table_descriptor_blocks >= geometry->block_count)
+        return "it is not where that volume has a backup";
+    geometry->super_at = at;
+    return NULL;
 }

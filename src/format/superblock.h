@@ -12,6 +12,7 @@ enum {
 struct geometry {
     uint32_t block_bytes;
     uint32_t block_shift;
+    uint64_t super_at; /* in bytes: SUPERBLOCK_AT, unless the mount goes by a backup */
     uint64_t block_count;
     uint64_t root_only_blocks;
     uint32_t first_data_block;
@@ -30,7 +31,8 @@ struct geometry {
     uint32_t inode_bytes;
     uint32_t inode_table_blocks;
     uint32_t first_user_ino;
-    uint32_t new_inode_extra_bytes;
+    uint16_t wanted_extra_bytes; /* i_extra_isize, for new and changed inodes */
+    uint16_t least_extra_bytes;  /* what to try if there is no room for that; may be 0 */
     uint64_t max_file_bytes;
     uint32_t checksum_seed;
     uint8_t uuid[16];
@@ -40,7 +42,7 @@ struct geometry {
     bool hash_is_unsigned;
     bool has_checksums;
     bool has_group_checksums; /* with those, or under uninit_bg */
-    bool has_journal;
+    bool has_journal;         /* within the volume */
     bool has_extents;
     bool has_file_types;
     bool has_64bit;
@@ -50,7 +52,6 @@ struct geometry {
     bool has_dir_nlink;
     bool has_large_dir;
     bool has_huge_file;
-    bool has_xattrs;
     bool has_xattr_inodes;
     uint32_t foreign_inode_flags; /* of features that the volume lacks */
 };
@@ -63,16 +64,37 @@ bool superblock_checksum_ok(const struct ext2_super_block *super);
  * end of a string is set to keep the first sector's CRC constant, and any mix of the two is valid.
  */
 void superblock_seal(const struct geometry *geometry, struct ext2_super_block *super);
+/* Revision 0 has no features: makes it revision 1, with the same layout. */
+void superblock_allow_features(struct ext2_super_block *super);
 /* Checks everything but the checksum. */
 const char *superblock_parse(const struct ext2_super_block *super, struct geometry *geometry);
+/* For a superblock that was found at byte `at`: makes the mount go by it and its descriptors. */
+const char *superblock_set_backup(struct geometry *geometry, uint64_t at);
+
+static inline bool superblock_is_backup(const struct geometry *geometry)
+{
+    return geometry->super_at != SUPERBLOCK_AT;
+}
+
+static inline uint64_t first_superblock_pblk(const struct geometry *geometry)
+{
+    return SUPERBLOCK_AT / geometry->block_bytes;
+}
+
+/* When the volume was last mounted, or else made. */
+static inline uint64_t superblock_mount_seconds(const struct ext2_super_block *super)
+{
+    return max_u64(join_halves(super->s_mtime, super->s_mtime_hi),
+                   join_halves(super->s_mkfs_time, super->s_mkfs_time_hi));
+}
 
 static inline uint64_t superblock_pblk(const struct geometry *geometry)
 {
-    return SUPERBLOCK_AT / geometry->block_bytes;
+    return geometry->super_at / geometry->block_bytes;
 }
 
 static inline struct ext2_super_block *superblock_in(const struct geometry *geometry,
                                                      uint8_t *block)
 {
-    return (struct ext2_super_block *)(block + SUPERBLOCK_AT % geometry->block_bytes);
+    return (struct ext2_super_block *)(block + geometry->super_at % geometry->block_bytes);
 }

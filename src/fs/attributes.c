@@ -8,6 +8,8 @@ void fs_getattr(struct inode *inode, struct stat *attributes)
     const struct inode_record *record = &inode->record;
     uint32_t block_bytes = inode->volume->geometry.block_bytes;
     inode_lock_shared(inode);
+    if (as_node(inode)->times_good_until_ns != 0)
+        as_node(inode)->times_good_until_ns = 0;
     *attributes = (struct stat){
         .st_ino = inode->ino,
         .st_mode = record->mode,
@@ -22,12 +24,22 @@ void fs_getattr(struct inode *inode, struct stat *attributes)
         .st_ctim = record->ctime,
     };
     /* Delayed first: a block on its way from one count to the other must not be missed. */
-    uint64_t blocks = inode->delayed_blocks;
+    uint64_t blocks = as_file(inode)->delayed_blocks;
     attributes->st_blocks = (blocks + map_block_count(&inode->map)) * (block_bytes / S_BLKSIZE);
     /* Programs take a file without blocks for one hole. */
     if (has_flags(inode, EXT4_INLINE_DATA_FL))
         attributes->st_blocks += div_round_up(inode->size, S_BLKSIZE);
+    if (attributes->st_blocks == 0 && client_may_hide_data(inode))
+        attributes->st_blocks = block_bytes / S_BLKSIZE;
     inode_unlock(inode);
+}
+
+struct timespec fs_birth_time(struct inode *inode)
+{
+    inode_lock_shared(inode);
+    struct timespec birth = inode->record.birth;
+    inode_unlock(inode);
+    return birth;
 }
 
 static bool is_before(struct timespec a, struct timespec b)
@@ -45,21 +57,33 @@ static bool atime_is_due(const struct fs *fs, const struct inode *inode)
            time(NULL) - record->atime.tv_sec >= RELATIME_MAX_AGE_S;
 }
 
-void touch_atime(struct fs *fs, struct inode *inode)
+void fs_pause_access_times(struct fs *fs, bool are_paused)
 {
-    if (fs->config.atime == ATIME_NEVER || fs_is_read_only(fs) ||
+    fs->are_access_times_paused = are_paused;
+}
+
+bool atime_would_move(struct fs *fs, struct inode *inode)
+{
+    if (fs->config.atime == ATIME_NEVER || fs->are_access_times_paused || fs_is_read_only(fs) ||
         (fs->config.skips_directory_atime && S_ISDIR(inode->type)))
-        return;
+        return false;
     inode_lock_shared(inode);
     bool is_due = atime_is_due(fs, inode);
     inode_unlock(inode);
-    if (!is_due)
+    return is_due;
+}
+
+void touch_atime(struct fs *fs, struct inode *inode)
+{
+    if (!atime_would_move(fs, inode) || fs_wake(fs) != 0)
         return;
     inode_lock(inode);
+    inode_expand(inode, SPACE_USER);
     inode->record.atime = inode_now(inode);
     inode->has_stale_times = true;
-    flusher_queue(&fs->flusher, inode);
+    flusher_queue(inode);
     inode_unlock(inode);
+    fs_allow_rest(fs);
     fs_note_change(fs);
 }
 
@@ -72,6 +96,11 @@ static mode_t setid_bits_to_drop(const struct caller *caller, const struct inode
                         ((mode & S_IXGRP) ||
                          (!caller_is_root(caller) && !caller_in_group(caller, inode->record.gid)));
     return (mode & S_ISUID) | (drops_setgid ? S_ISGID : 0);
+}
+
+bool may_have_privileges(const struct caller *caller, const struct inode *inode)
+{
+    return !inode->lacks_capability || setid_bits_to_drop(caller, inode);
 }
 
 int drop_privileges(struct fs *fs, const struct caller *caller, struct inode *inode)
@@ -96,10 +125,10 @@ int drop_privileges(struct fs *fs, const struct caller *caller, struct inode *in
         return err;
     if (!inode->lacks_capability)
         err = xattr_apply(&handle, inode,
-                          &(struct xattr_change){.key = capability, .reach = SPACE_POOL});
+                          &(struct xattr_change){.key = capability, .space_class = SPACE_POOL});
     if (!err && dropped) {
         inode->record.mode &= ~dropped;
-        inode->has_lost_setid = true;
+        as_node(inode)->has_lost_setid = true;
     }
     return inode_store_and_stop(&handle, inode, err);
 }
@@ -107,19 +136,21 @@ int drop_privileges(struct fs *fs, const struct caller *caller, struct inode *in
 static void set_time(const struct inode *inode, struct timespec *field, struct timespec wanted,
                      struct timespec now)
 {
-    *field = wanted.tv_nsec == UTIME_NOW ? now : inode_time_clamp(&inode->volume->geometry, wanted);
+    *field =
+        wanted.tv_nsec == UTIME_NOW ? now : inode_time_clamp(inode->record.extra_bytes, wanted);
 }
 
 static int set_fields(struct fs *fs, const struct caller *caller, struct inode *inode,
                       unsigned which, const struct stat *wanted)
 {
     struct inode_record *record = &inode->record;
+    inode_expand(inode, caller_space_class(fs, caller));
     struct handle handle;
     int err = journal_start(fs->journal, XATTR_CREDITS, &handle);
     if (err)
         return err;
     if (which & SET_MODE)
-        err = inode_acl_chmod(&handle, inode, wanted->st_mode, caller_reach(fs, caller));
+        err = inode_acl_chmod(&handle, inode, wanted->st_mode, caller_space_class(fs, caller));
     if (err)
         return inode_store_and_stop(&handle, inode, err);
 
@@ -155,20 +186,47 @@ static int check_setattr(const struct inode *inode, unsigned which, const struct
     return S_ISREG(inode->type) && wanted->st_size >= 0 ? 0 : -EINVAL;
 }
 
+static int change_attributes(struct fs *fs, const struct caller *caller, struct inode *inode,
+                             unsigned which, const struct stat *wanted)
+{
+    int err = check_setattr(inode, which, wanted);
+    if (!err && (which & (SET_UID | SET_GID | SET_SIZE)) && !(which & KEEP_PRIVILEGES) &&
+        !S_ISDIR(inode->type))
+        err = drop_privileges(fs, caller, inode);
+    if (!err && (which & SET_SIZE))
+        err = file_truncate(inode, wanted->st_size);
+    if (!err)
+        err = set_fields(fs, caller, inode, which, wanted);
+    return err;
+}
+
 int fs_setattr(struct fs *fs, const struct caller *caller, struct inode *inode, unsigned which,
                const struct stat *wanted)
 {
-    if (fs_is_read_only(fs))
+    /* A kernel that owns the times writes its pages back first. */
+    bool dates_contents = (which & SET_MTIME) && wanted->st_mtim.tv_nsec != UTIME_NOW &&
+                          !fs->config.client_owns_times;
+    struct page_sums *sums =
+        dates_contents ? page_sums_take(fs, caller, inode, SUMS_FOR_MTIME) : NULL;
+    if (fs_is_read_only(fs) || fs_wake(fs) != 0) {
+        free(sums);
         return -EROFS;
+    }
+    struct range_lock lock;
+    if (which & SET_SIZE) {
+        fs->rest.long_changes++;
+        range_lock_whole(&lock, inode);
+    }
     inode_lock(inode);
-    int err = check_setattr(inode, which, wanted);
-    if (!err && (which & (SET_UID | SET_GID | SET_SIZE)) && !S_ISDIR(inode->type))
-        err = drop_privileges(fs, caller, inode);
-    if (!err && (which & SET_SIZE))
-        err = file_truncate(&fs->flusher, inode, wanted->st_size);
-    if (!err)
-        err = set_fields(fs, caller, inode, which, wanted);
+    int err = change_attributes(fs, caller, inode, which, wanted);
+    if (!err && sums)
+        page_sums_replace(inode, sums);
+    else
+        free(sums);
     inode_unlock(inode);
-    fs_note_change(fs);
-    return err;
+    if (which & SET_SIZE) {
+        range_unlock(&lock);
+        fs->rest.long_changes--;
+    }
+    return fs_end_change(fs, err);
 }

@@ -12,10 +12,11 @@ static uint32_t inherited_flags(const struct inode *dir, mode_t mode)
     return dir->record.flags & mask;
 }
 
-static struct inode_record new_record(const struct caller *caller, const struct inode *dir,
-                                      const struct new_node *node, bool has_default_acl)
+static struct inode_record new_record(const struct fs *fs, const struct caller *caller,
+                                      const struct inode *dir, const struct new_node *node,
+                                      bool has_default_acl)
 {
-    struct timespec now = inode_now(dir);
+    struct timespec now = inode_time_clamp(dir->volume->geometry.wanted_extra_bytes, wall_clock());
     struct inode_record record = {
         .mode = node->mode & ~(has_default_acl ? 0 : caller->umask & ACCESSPERMS),
         .uid = caller->uid,
@@ -25,7 +26,9 @@ static struct inode_record new_record(const struct caller *caller, const struct 
         .mtime = now,
         .ctime = now,
     };
-    if (dir->record.mode & S_ISGID) {
+    if (fs->config.inherits_group) {
+        record.gid = dir->record.gid;
+    } else if (dir->record.mode & S_ISGID) {
         record.gid = dir->record.gid;
         record.mode |= S_ISDIR(node->mode) ? S_ISGID : 0;
     }
@@ -44,31 +47,19 @@ int node_begin(struct fs *fs, struct handle *handle, const struct caller *caller
     *inode = NULL;
     struct acl *acl = NULL;
     int err = S_ISLNK(node->mode) ? 0 : inode_acl_get(dir, XATTR_SPACE_ACL_DEFAULT, &acl);
-    struct inode_record record = new_record(caller, dir, node, acl != NULL);
+    struct inode_record record = new_record(fs, caller, dir, node, acl != NULL);
     if (!err)
-        err = inode_create(handle, &fs->inodes, dir->ino, &record, inode);
+        err = inode_create(handle, &fs->files.inodes, dir->ino, &record, inode);
 
-    enum space_class reach = caller_reach(fs, caller);
+    enum space_class space_class = caller_space_class(fs, caller);
     if (!err && acl)
-        err = inode_acl_inherit(handle, *inode, acl, reach);
+        err = inode_acl_inherit(handle, *inode, acl, space_class);
     if (!err && S_ISDIR(node->mode))
-        err = dir_format(handle, *inode, dir->ino, reach);
+        err = dir_format(handle, *inode, dir->ino, space_class);
     if (!err && S_ISLNK(node->mode))
-        err = symlink_write(handle, *inode, node->target, reach);
+        err = symlink_write(handle, *inode, node->target, space_class);
     free(acl);
     return err;
-}
-
-int node_finish(struct handle *handle, struct inode *inode, bool has_name, int result)
-{
-    if (!inode)
-        return result;
-    if (has_name)
-        inode->record.links = S_ISDIR(inode->type) ? 2 : 1;
-    int err = inode_store(handle, inode);
-    if (!err && !has_name)
-        err = orphan_add(handle, inode);
-    return err ? err : result;
 }
 
 static int create_locked(struct fs *fs, const struct caller *caller, struct inode *dir,
@@ -78,7 +69,9 @@ static int create_locked(struct fs *fs, const struct caller *caller, struct inod
     if (!err && node->name)
         err = check_name_is_free(dir, node->name);
     if (!err && node->name)
-        err = dir_prepare_change(dir, caller_reach(fs, caller));
+        err = dir_prepare_change(dir, caller_space_class(fs, caller));
+    if (!err && node->name)
+        inode_expand(dir, caller_space_class(fs, caller));
     struct handle handle;
     if (!err)
         err = journal_start(fs->journal, NODE_CREDITS + DIR_ADD_CREDITS + INODE_STORE_CREDITS,
@@ -90,8 +83,9 @@ static int create_locked(struct fs *fs, const struct caller *caller, struct inod
     if (!node->name)
         return journal_stop(&handle, node_finish(&handle, *inode, false, err));
     if (!err)
-        err = dir_add(&handle, dir, name_of(node->name), *inode, caller_reach(fs, caller));
+        err = dir_add(&handle, dir, name_of(node->name), *inode, caller_space_class(fs, caller));
     if (!err) {
+        as_node(*inode)->found_in = dir->ino;
         count_subdirectory(dir, S_ISDIR(node->mode));
         inode_touch_contents(dir);
     }
@@ -113,6 +107,8 @@ int fs_create(struct fs *fs, const struct caller *caller, struct inode *dir,
               const struct new_node *node, struct fs_entry *entry)
 {
     int err = check_node(fs, dir, node);
+    if (!err)
+        err = fs_wake(fs);
     if (err)
         return err;
     struct inode *inode;
@@ -122,12 +118,16 @@ int fs_create(struct fs *fs, const struct caller *caller, struct inode *dir,
         inode_lock(dir);
         err = create_locked(fs, caller, dir, node, &inode);
         if (inode)
-            inode->users++;
+            as_node(inode)->users++;
         err = end_directory_change(fs, dir, err);
         if (err)
             fs_forget(fs, inode, 1);
     } while (fs_should_retry(fs, err, &tries));
+    bool is_made = !err;
+    err = fs_end_change(fs, err);
     if (!err)
         fill_entry(inode, entry);
+    else if (is_made)
+        fs_forget(fs, inode, 1);
     return err;
 }

@@ -1,5 +1,4 @@
 /* The feature gate: which volumes we can take on, and what to tell the owners of the rest. */
-#include "base/log.h"
 #include "fs/internal.h"
 
 #include <e2p/e2p.h>
@@ -12,7 +11,7 @@ struct feature_word {
 };
 
 enum {
-    /* Those that we do not know are, by their definition, safe to ignore. */
+    /* Unknown compat features are, by their definition, safe to ignore. */
     COMPAT_WRITABLE = ~EXT2_FEATURE_COMPAT_EXCLUDE_BITMAP,
     INCOMPAT_WRITABLE = EXT2_FEATURE_INCOMPAT_FILETYPE | EXT3_FEATURE_INCOMPAT_RECOVER |
                         EXT2_FEATURE_INCOMPAT_META_BG | EXT3_FEATURE_INCOMPAT_EXTENTS |
@@ -26,9 +25,6 @@ enum {
                          EXT4_FEATURE_RO_COMPAT_DIR_NLINK | EXT4_FEATURE_RO_COMPAT_EXTRA_ISIZE |
                          EXT4_FEATURE_RO_COMPAT_METADATA_CSUM |
                          EXT4_FEATURE_RO_COMPAT_ORPHAN_PRESENT,
-    RO_COMPAT_READABLE = EXT4_FEATURE_RO_COMPAT_QUOTA | EXT4_FEATURE_RO_COMPAT_BIGALLOC |
-                         EXT4_FEATURE_RO_COMPAT_READONLY | EXT4_FEATURE_RO_COMPAT_PROJECT |
-                         EXT4_FEATURE_RO_COMPAT_SHARED_BLOCKS | EXT4_FEATURE_RO_COMPAT_VERITY,
 };
 
 static void append_name(char *names, size_t capacity, const char *name)
@@ -51,14 +47,14 @@ void fs_name_features(const struct ext2_super_block *super, char *names, size_t 
     append_names(names, capacity, E2P_FEATURE_RO_INCOMPAT, super->s_feature_ro_compat);
 }
 
-int check_features(const struct device *device, struct fs_verdict *verdict)
+int check_features(struct fs_verdict *verdict, bool is_backup, struct reason *refusal)
 {
     const struct ext2_super_block *super = &verdict->super;
     const struct feature_word words[] = {
-        {E2P_FEATURE_COMPAT, super->s_feature_compat, COMPAT_WRITABLE, 0},
+        {E2P_FEATURE_COMPAT, super->s_feature_compat, COMPAT_WRITABLE, ~COMPAT_WRITABLE},
         {E2P_FEATURE_INCOMPAT, super->s_feature_incompat, INCOMPAT_WRITABLE, INCOMPAT_READABLE},
         {E2P_FEATURE_RO_INCOMPAT, super->s_feature_ro_compat, RO_COMPAT_WRITABLE,
-         RO_COMPAT_READABLE},
+         ~RO_COMPAT_WRITABLE},
     };
     char refused[512] = "";
     char *read_only = verdict->read_only_features;
@@ -68,18 +64,23 @@ int check_features(const struct device *device, struct fs_verdict *verdict)
         append_names(read_only, sizeof(verdict->read_only_features), word->type,
                      word->present & word->readable);
     }
-    /* Its inodes keep other fields where ours have the high halves. */
+    /* The Hurd's inodes keep other fields where ours have the high halves. */
     if (super->s_creator_os == EXT2_OS_HURD)
         append_name(read_only, sizeof(verdict->read_only_features), "the Hurd's inodes");
     if ((super->s_feature_compat & EXT3_FEATURE_COMPAT_HAS_JOURNAL) && super->s_journal_inum == 0)
-        append_name(refused, sizeof(refused), "an external journal (journal_dev)");
+        append_name(read_only, sizeof(verdict->read_only_features),
+                    "an external journal (journal_dev)");
+    if (super->s_rev_level > EXT2_DYNAMIC_REV)
+        append_name(read_only, sizeof(verdict->read_only_features), "a revision above 1");
+    /* A backup's descriptors are out of date. */
+    if (is_backup)
+        append_name(read_only, sizeof(verdict->read_only_features), "a backup superblock (sb=)");
     if ((super->s_feature_incompat & EXT4_FEATURE_INCOMPAT_CASEFOLD) &&
         super->s_encoding != EXT4_ENC_UTF8_12_1)
         append_name(refused, sizeof(refused), "casefold with an unknown encoding");
     if (*refused)
-        return log_failure(-EOPNOTSUPP,
-                           "%s uses %s, which aiosfs cannot handle; mount it with the "
-                           "kernel's ext4",
-                           device->path, refused);
+        return give_reason(refusal, -EOPNOTSUPP,
+                           "uses %s, which aiosfs cannot handle; mount it with the kernel's ext4",
+                           refused);
     return 0;
 }

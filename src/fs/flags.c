@@ -10,11 +10,6 @@
 /* As in ext4, a request to change these is ignored, since chattr = drops them. */
 #define IGNORED_FLAGS (EXT2_INDEX_FL | EXT4_EXTENTS_FL | EXT4_INLINE_DATA_FL)
 
-bool has_flags(const struct inode *inode, uint32_t flags)
-{
-    return inode->record.flags & flags;
-}
-
 uint32_t fs_get_flags(struct inode *inode)
 {
     inode_lock_shared(inode);
@@ -37,19 +32,28 @@ static int check_change(const struct caller *caller, const struct inode *inode, 
 
 int fs_set_flags(struct fs *fs, const struct caller *caller, struct inode *inode, uint32_t flags)
 {
-    if (fs_is_read_only(fs))
+    bool freezes = flags & ~fs_get_flags(inode) & EXT2_IMMUTABLE_FL;
+    struct page_sums *sums = freezes ? page_sums_take(fs, caller, inode, SUMS_FOR_IMMUTABLE) : NULL;
+    if (fs_is_read_only(fs) || fs_wake(fs) != 0) {
+        free(sums);
         return -EROFS;
+    }
     struct handle handle;
     inode_lock(inode);
     int err = check_change(caller, inode, flags);
-    if (!err)
+    if (!err) {
+        inode_expand(inode, caller_space_class(fs, caller));
         err = journal_start(fs->journal, INODE_STORE_CREDITS, &handle);
+    }
     if (!err) {
         inode->record.flags = (inode->record.flags & ~SETTABLE_FLAGS) | (flags & SETTABLE_FLAGS);
         inode->record.ctime = inode_now(inode);
         err = inode_store_and_stop(&handle, inode, 0);
     }
+    if (!err && sums)
+        page_sums_replace(inode, sums);
+    else
+        free(sums);
     inode_unlock(inode);
-    fs_note_change(fs);
-    return err;
+    return fs_end_change(fs, err);
 }

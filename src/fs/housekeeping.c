@@ -4,29 +4,38 @@
 
 #include <unistd.h>
 
-/* sync(2) may never reach a FUSE server, so a pause this long stands in for it. */
+/*
+ * A pause this long starts a commit. Where sync(2) does not reach us, the shorter pause stands in
+ * for it.
+ */
 #define IDLE_NS (250 * NS_PER_MS)
+#define SHORT_IDLE_NS (10 * NS_PER_MS)
 
 enum {
-    /* A volume settles after this part of the commit interval more without a change. */
-    SETTLING_SHARE = 10,
+    /* A volume rests after this part of the commit interval more without a change. */
+    RESTING_SHARE = 10,
 };
 
 void housekeeper_alert(void *context)
 {
-    chore_kick(&((struct fs *)context)->housekeeper);
+    struct fs *fs = context;
+    fs->housekeeper_is_awake = true;
+    service_kick(&fs->housekeeper);
 }
 
 void fs_note_change(struct fs *fs)
 {
     if (fs->config.commit_interval_s == 0)
         return;
-    fs->changes++;
-    if (!fs->housekeeper_is_awake && !atomic_exchange(&fs->housekeeper_is_awake, true))
+    /* Seldom, since every worker comes here. */
+    uint64_t now_ns = monotonic_ns();
+    if (now_ns > fs->last_change_ns + NS_PER_MS / 2)
+        fs->last_change_ns = now_ns;
+    if (!fs->housekeeper_is_awake)
         housekeeper_alert(fs);
 }
 
-static void record_damage(struct fs *fs)
+static void commit_damage(struct fs *fs)
 {
     struct volume *volume = &fs->volume;
     struct handle handle;
@@ -42,16 +51,24 @@ static void record_damage(struct fs *fs)
         journal_checkpoint(fs->journal);
 }
 
-void fs_record_errors(struct fs *fs)
+/* In both places: replay may overwrite the superblock, and only e2fsck looks in the journal. */
+void fs_record_abort(struct fs *fs)
 {
-    if (fs->volume.is_damaged && !fs->has_recorded_damage) {
-        fs->has_recorded_damage = true;
-        record_damage(fs);
-    }
-    /* In both places: replay may overwrite the superblock, and only e2fsck looks in the journal. */
-    if (journal_is_aborted(fs->journal) && !fs->has_recorded_abort) {
-        int err = journal_record_error(fs->journal);
-        fs->has_recorded_abort = superblock_mark_failed(fs) == 0 && !err;
+    if (!journal_is_aborted(fs->journal) || fs->has_recorded_abort)
+        return;
+    other_writer_check(fs);
+    if (fs->device->has_other_writer)
+        return;
+    int err = journal_record_error(fs->journal);
+    fs->has_recorded_abort = superblock_mark_failed(fs) == 0 && !err;
+}
+
+void fs_record_damage(struct fs *fs)
+{
+    if (fs->volume.is_damaged && !atomic_exchange(&fs->has_recorded_damage, true) &&
+        fs_wake(fs) == 0) {
+        commit_damage(fs);
+        fs_allow_rest(fs);
     }
 }
 
@@ -59,21 +76,15 @@ void fs_record_errors(struct fs *fs)
 static bool wait_for_lull(struct fs *fs)
 {
     uint64_t deadline_ns = monotonic_ns() + fs->config.commit_interval_s * NS_PER_S;
-    uint64_t seen;
-    do {
-        seen = fs->changes;
-        if (!chore_wait(&fs->housekeeper, min_u64(deadline_ns, monotonic_ns() + IDLE_NS)))
+    /* While changes pause, the host's own sync makes a standing record durable. */
+    bool sync_works = fs->config.client_forwards_syncs || fs->files.policy.writes_through;
+    uint64_t idle_ns = sync_works ? IDLE_NS : SHORT_IDLE_NS;
+    uint64_t until_ns;
+    while ((until_ns = min_u64(deadline_ns, fs->last_change_ns + idle_ns)) > monotonic_ns() &&
+           !fs_is_read_only(fs))
+        if (!service_wait(&fs->housekeeper, until_ns))
             return false;
-    } while (fs->changes != seen && monotonic_ns() < deadline_ns && !fs_is_read_only(fs));
     return true;
-}
-
-/* Leaves the volume whole even to those who do not replay its journal. */
-static void settle(struct fs *fs)
-{
-    superblock_update_counts(fs);
-    if (journal_commit_all(fs->journal) == 0)
-        journal_checkpoint(fs->journal);
 }
 
 static void commit_unasked(struct fs *fs)
@@ -81,35 +92,53 @@ static void commit_unasked(struct fs *fs)
     fs->housekeeper_is_awake = false;
     /* Damage during the sync gets another turn, which covers what was accepted meanwhile. */
     bool must_panic = fs->config.errors == ERRORS_PANIC && fs_is_read_only(fs);
-    fs_sync(fs);
-    fs_record_errors(fs);
+    if (fs_keep_awake(fs)) {
+        fs_sync(fs);
+        fs_allow_rest(fs);
+    }
+    fs_record_damage(fs);
+    /* A rest also records the abort, and lets go of the lease. */
+    if (journal_is_aborted(fs->journal))
+        fs_rest(fs);
     if (must_panic) {
         log_line("%s: stopping, because of errors=panic", fs->device->path);
         _exit(EXIT_FAILURE);
     }
     if (fs->config.discards)
-        chore_kick(&fs->discarder);
+        service_kick(&fs->discarder);
+}
+
+static uint64_t time_to_rest(const struct fs *fs)
+{
+    uint64_t interval_ns = fs->config.commit_interval_s * NS_PER_S;
+    return interval_ns > 0 ? monotonic_ns() + interval_ns / RESTING_SHARE : NO_DEADLINE;
+}
+
+/* Not beside a long change or a slow discard, since new changes would wait for it too. */
+static bool rest_if_idle(struct fs *fs)
+{
+    if (fs_is_kept_awake(fs))
+        return false;
+    fs_settle(fs);
+    bool is_idle = !fs->housekeeper_is_awake && !fs_is_kept_awake(fs);
+    if (is_idle)
+        fs_rest_settled(fs);
+    return is_idle;
 }
 
 void housekeeper_main(void *argument)
 {
     struct fs *fs = argument;
-    uint64_t settles_at_ns = NO_DEADLINE;
-    while (chore_wait(&fs->housekeeper, settles_at_ns)) {
-        if (monotonic_ns() >= settles_at_ns && !fs->housekeeper_is_awake && !fs_is_read_only(fs) &&
-            !fs->volume.is_damaged) {
-            settles_at_ns = NO_DEADLINE;
-            settle(fs);
+    uint64_t rests_at_ns = time_to_rest(fs);
+    while (service_wait(&fs->housekeeper, rests_at_ns)) {
+        if (monotonic_ns() >= rests_at_ns && !fs->housekeeper_is_awake) {
+            rests_at_ns = rest_if_idle(fs) ? NO_DEADLINE : time_to_rest(fs);
             continue;
         }
-        if (!fs_is_read_only(fs) && !wait_for_lull(fs))
+        if (!wait_for_lull(fs))
             break;
         commit_unasked(fs);
-        bool may_settle =
-            !fs_is_read_only(fs) && !fs->volume.is_damaged && fs->config.commit_interval_s > 0;
-        settles_at_ns =
-            may_settle ? monotonic_ns() + fs->config.commit_interval_s * NS_PER_S / SETTLING_SHARE
-                       : NO_DEADLINE;
+        rests_at_ns = time_to_rest(fs);
     }
 }
 
@@ -118,6 +147,5 @@ int end_directory_change(struct fs *fs, struct inode *dir, int result)
     bool must_commit =
         fs->config.syncs_directories || has_flags(dir, EXT2_SYNC_FL | EXT2_DIRSYNC_FL);
     inode_unlock(dir);
-    fs_note_change(fs);
     return !result && must_commit ? journal_commit(fs->journal, dir->sync_tid) : result;
 }

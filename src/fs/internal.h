@@ -1,26 +1,60 @@
 /* What the files of this folder share. */
 #pragma once
 
+#include "dir/links.h"
+#include "file/file.h"
 #include "file/readahead.h"
 #include "fs/fs.h"
+#include "fs/probe.h"
+#include "inode/expand.h"
+#include "inode/ghost.h"
 #include "inode/orphan.h"
 #include "inode/posix_acl.h"
+#include "sched/service.h"
+#include "source/stamp.h"
+
+#include <fcntl.h>
+
+/* An inode, with what is known of the client's use of it. */
+struct node {
+    struct file_inode file;
+    _Atomic uint64_t users;               /* lookups and opens, each of which holds a reference */
+    _Atomic uint64_t times_good_until_ns; /* until then a write may keep the times; 0 once shown */
+    atomic_uint opens;
+    _Atomic uint32_t client_tag;
+    _Atomic uint32_t found_in; /* the directory that last led to it, for the log */
+    struct client_cache client_cache;
+    struct page_sums *page_sums;     /* under the inode's lock */
+    atomic_bool has_lost_setid;      /* and the client has yet to be told */
+    atomic_bool has_forbidden_pages; /* the client may hold pages that we refuse */
+    atomic_bool has_logged_refusal;
+};
+
+static inline struct node *as_node(const struct inode *inode)
+{
+    return CONTAINER_OF(inode, struct node, file.inode);
+}
 
 struct fs_file {
     struct inode *inode;
     bool can_write;
     bool updates_atime;
     bool reads_ahead;
+    bool was_opened_to_append;
+    bool is_guarded; /* opened for writing while it was append-only */
+    bool dirties_client_pages;
+    bool may_overwrite; /* with dirties_client_pages: even once the file is append-only */
+    bool is_privileged; /* with dirties_client_pages: its opener may use the reserved blocks */
     struct readahead readahead;
     atomic_uint error_cursor;
     LIST_ENTRY(fs_file) link;
-    /* Changed under the mutex of the passes. */
-    bool has_pass;
-    struct fs_pass pass;
-    unsigned pass_reads; /* in progress */
+    /* Changed under the mutex of the tokens. */
+    bool has_token;
+    struct fs_token token;
+    unsigned token_reads; /* in progress */
 };
 
-struct passes {
+struct tokens {
     pthread_mutex_t mutex;
     struct fs_file **files; /* by number; NULL where that is free */
     size_t count;
@@ -31,46 +65,111 @@ struct passes {
     struct waitq read_ended;
 };
 
+/* The gate that changes pass, so that the volume can rest. */
+struct rest {
+    struct change_count *changes; /* in progress, for each worker */
+    atomic_uint long_changes;     /* those of them that may take seconds */
+    pthread_mutex_t mutex;
+    struct waitq changed;
+    /* These two change under the mutex. */
+    atomic_bool is_shut; /* while the volume falls asleep or wakes */
+    atomic_bool is_resting;
+    atomic_bool has_lease;
+    struct image_stamp stamp; /* as the last rest left the image */
+};
+
+enum {
+    OPEN_FILE_SHARDS = 64
+};
+
+/* Open files are listed only so that an unmount can close them. */
+struct open_files {
+    CACHE_ALIGNED pthread_mutex_t mutex;
+    LIST_HEAD(, fs_file) list;
+};
+
 struct fs {
     struct fs_config config;
     struct device *device;
     struct cache *cache;
     struct journal *journal; /* also on a read-only mount, where the volume has none */
     struct volume volume;
-    struct inode_table inodes;
-    struct flusher flusher;
+    struct file_table files;
     struct inode *root;
     struct fiber_lock rename_lock;
-    preload_budget preload_budget;
-    _Atomic uint64_t last_unlink_ns;
+    struct preload_budget preload_budget;
+    struct bookmarks bookmarks;
+    atomic_bool are_access_times_paused;
 
-    pthread_mutex_t files_mutex;
-    LIST_HEAD(, fs_file) files;
-    struct passes passes;
+    struct open_files open_files[OPEN_FILE_SHARDS];
+    atomic_uint client_writers; /* see struct client_cache */
+    struct tokens tokens;
+    struct rest rest;
 
-    struct chore discarder; /* of its own, since a drive may take seconds over it */
-    struct chore housekeeper;
+    struct service discarder; /* separate, since a discard may take a drive seconds */
+    struct service housekeeper;
     atomic_bool housekeeper_is_awake;
-    _Atomic uint64_t changes;
-    bool only_looks; /* at the journal, and is no mount */
+    _Atomic uint64_t last_change_ns;
+    struct fs_verdict as_found;     /* before any replay */
+    struct image_stamp first_stamp; /* of an image that is mounted read-only */
+    bool has_failed_to_become_writable;
+    bool only_looks; /* set by fs_inspect(), which is no mount */
     bool was_valid;  /* by its superblock, before this mount */
-    bool has_recorded_damage;
-    bool has_recorded_abort;
+    atomic_bool has_recorded_damage;
+    atomic_bool has_recorded_abort;
 };
+
+/* rest.c. Hold no lock, and do not nest these. */
+void rest_init(struct fs *fs);
+/* Begins a change: wakes the volume, and keeps it from resting. -EROFS if it cannot be written. */
+int fs_wake(struct fs *fs);
+/* Ends the change, which on an image now survives a kill. Returns `result` or its own failure. */
+int fs_end_change(struct fs *fs, int result);
+/* For work that a resting volume does not need: false if it rests, else call fs_allow_rest(). */
+bool fs_keep_awake(struct fs *fs);
+void fs_allow_rest(struct fs *fs);
+bool fs_is_kept_awake(struct fs *fs);
+/* No change or rest begins until `work` has returned, which must begin none itself. */
+int fs_run_alone(struct fs *fs, int (*work)(struct fs *fs));
+/* Commits and checkpoints all that came before, and stays awake. */
+void fs_settle(struct fs *fs);
+/* fs_rest(), for a caller who has just settled the volume. */
+int fs_rest_settled(struct fs *fs);
+
+/* other_writers.c. Finding one aborts the journal, and the device takes no more writes. */
+/* Before writes that have not just passed the gate. It may suspend; hold no handle. */
+void other_writer_check(struct fs *fs);
+/* With the gate shut: after the last write of a rest, and before the first of a wake. */
+void other_writer_note_rest(struct fs *fs);
+void other_writer_check_after_rest(struct fs *fs);
+/* Only looks, while nothing changes. False for a block device. */
+bool image_has_changed_since(struct fs *fs, const struct image_stamp *before);
+
+/* writing.c. The journal must have nothing to replay. Reads may be going on during the start. */
+int writing_start(struct fs *fs);
+int writing_stop(struct fs *fs);
+
+/* reconfigure.c: gives the lower layers their part of the changeable configuration. */
+void configure_layers(struct fs *fs);
 
 /* housekeeping.c */
 void housekeeper_main(void *argument);
 void housekeeper_alert(void *context);
 /* Tells the housekeeper that there is something to commit. */
 void fs_note_change(struct fs *fs);
-void fs_record_errors(struct fs *fs);
+/*
+ * Each does nothing unless there is damage, or an abort, to record. Recording damage is a change;
+ * recording an abort is for fs_rest().
+ */
+void fs_record_damage(struct fs *fs);
+void fs_record_abort(struct fs *fs);
 /* Unlocks a directory after a change, and commits if the mount or the directory asks for that. */
 int end_directory_change(struct fs *fs, struct inode *dir, int result);
 
-/* passes.c */
-/* Waits for the reads that are using it. */
-void pass_revoke(struct fs *fs, struct fs_file *file);
-void passes_destroy(struct passes *passes);
+/* read_tokens.c */
+/* Waits for the reads that are using the file's token. */
+void token_revoke(struct fs *fs, struct fs_file *file);
+void tokens_destroy(struct tokens *tokens);
 
 /* reclaim.c */
 /*
@@ -83,7 +182,7 @@ void fs_discard_freed(struct fs *fs);
 void discarder_main(void *argument);
 
 /* nodes.c */
-enum space_class caller_reach(const struct fs *fs, const struct caller *caller);
+enum space_class caller_space_class(const struct fs *fs, const struct caller *caller);
 bool caller_is_root(const struct caller *caller);
 bool caller_in_group(const struct caller *caller, gid_t gid);
 /* `name` may be NULL. */
@@ -94,41 +193,86 @@ void use_inode(struct inode *inode);
 /* The inode must not be locked. */
 void fill_entry(struct inode *inode, struct fs_entry *entry);
 
+/* paths.c: for messages. To free(); NULL if none is known. Hold no lock. */
+char *fs_path_of(struct inode *inode);
+
 /* links.c. Everything named is locked exclusively. */
 int check_name_is_free(struct inode *dir, const char *name);
 int check_can_add(const struct inode *dir, bool adds_subdirectory);
 int check_can_remove(struct inode *dir, struct inode *victim);
 /* -ENOTDIR, -EISDIR or -ENOTEMPTY, unless the victim can go as the kind that is meant. */
 int check_victim_kind(struct inode *victim, bool means_directory);
-void count_subdirectory(struct inode *dir, int change);
-/* Takes one name from the inode and stores it. Its last makes it an orphan. */
-int drop_link(struct fs *fs, struct handle *handle, struct inode *inode);
 
 /* create.c */
 #define NODE_CREDITS (INODE_CREATE_CREDITS + CONTENTS_ADD_CREDITS + 2 * XATTR_CREDITS)
 /* A new inode in `dir` that has no name yet. It may be set even on failure: call node_finish(). */
 int node_begin(struct fs *fs, struct handle *handle, const struct caller *caller, struct inode *dir,
                const struct new_node *node, struct inode **inode);
-/* Stores it, as an orphan unless it got a name. Returns `result` or its own failure. */
-int node_finish(struct handle *handle, struct inode *inode, bool has_name, int result);
-
-/* flags.c: true if it has any of them. */
-bool has_flags(const struct inode *inode, uint32_t flags);
 
 /* attributes.c */
 /* With the inode locked exclusively: what a change of contents does to set-id and capabilities. */
 int drop_privileges(struct fs *fs, const struct caller *caller, struct inode *inode);
+/* With the inode locked: false if drop_privileges() is known to do nothing. */
+bool may_have_privileges(const struct caller *caller, const struct inode *inode);
 /* Hold no lock on the inode. */
+bool atime_would_move(struct fs *fs, struct inode *inode);
 void touch_atime(struct fs *fs, struct inode *inode);
+
+/* write.c: for refused pages, whose writer was told long ago that they were written. */
+void note_refused_pages(struct fs *fs, struct inode *inode, const struct file_write *pages,
+                        int error);
+
+/* client_cache.c */
+bool client_may_hide_data(const struct inode *inode);
+void client_may_cache(struct inode *inode, uint64_t offset, uint64_t bytes);
+/* For each end of a punch. The client keeps a page that is punched in parts. */
+void client_may_keep_punched(struct inode *inode, uint64_t offset);
+
+/* page_sums.c */
+enum page_sums_purpose {
+    SUMS_FOR_MTIME,     /* earlier stores must leave a time that is set now */
+    SUMS_FOR_IMMUTABLE, /* later stores are forbidden */
+};
+
+struct page_verdict {
+    bool keeps_times;
+    bool is_forbidden;
+};
+
+/* Hold no lock. To free(); NULL if the client can have no dirty page. */
+struct page_sums *page_sums_take(struct fs *fs, const struct caller *caller, struct inode *inode,
+                                 enum page_sums_purpose purpose);
+/* With the inode locked exclusively. The inode takes over `sums`. */
+void page_sums_replace(struct inode *inode, struct page_sums *sums);
+/* Hold no lock. Shortens `pages` to those that share the verdict. */
+struct page_verdict page_sums_judge(struct inode *inode, struct file_write *pages);
+
+/* append_only.c. The first needs the inode locked, and the others not. */
+int append_only_check(const struct fs *fs, const struct fs_file *file, uint64_t offset, int flags);
+/* The parts of a large direct append are sent together, and may overtake each other. */
+void append_only_await_turn(const struct fs_file *file, uint64_t offset, int flags);
+int append_only_check_pages(struct fs *fs, struct inode *inode, const struct file_write *pages);
 
 /* features.c */
 /* Fills in `read_only_features`. */
-int check_features(const struct device *device, struct fs_verdict *verdict);
+int check_features(struct fs_verdict *verdict, bool is_backup, struct reason *refusal);
 
-/* superblock.c */
-void superblock_update_counts(struct fs *fs);
-/* These go past the journal. */
+/* probe.c */
+/* Logs the device's path and `why`, and any backup superblock to try. Returns `error`. */
+int refuse_volume(struct device *device, int error, const char *why);
+
+/* superblock.c. These go past the journal. */
 void superblock_note_error(const struct geometry *geometry, struct ext2_super_block *super);
 int superblock_mark_mounted(struct fs *fs);
+int superblock_mark_in_use(struct fs *fs);
 int superblock_mark_clean(struct fs *fs);
 int superblock_mark_failed(struct fs *fs);
+/* For a mount that has not yet written. False too if it cannot be read. */
+bool superblock_is_as_we_found_it(struct fs *fs);
+/*
+ * Between the replay and marking the volume as mounted: -ESTALE if another program has mounted or
+ * checked the volume.
+ */
+int superblock_check_unvisited(struct fs *fs);
+/* False if another program has written it. It aborts the journal if it cannot tell. */
+bool superblock_is_as_we_left_it(struct fs *fs, bool was_resting);

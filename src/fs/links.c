@@ -1,9 +1,6 @@
 /* Adding and removing names of existing inodes, and the link counts that follow. */
 #include "fs/internal.h"
 
-/* An indexed directory with too many subdirectories to count. */
-#define LINKS_UNCOUNTED 1
-
 static bool may_stop_counting(const struct inode *dir)
 {
     return dir->volume->geometry.has_dir_nlink && has_flags(dir, EXT2_INDEX_FL);
@@ -43,24 +40,32 @@ int check_victim_kind(struct inode *victim, bool means_directory)
     return means_directory ? dir_check_empty(victim) : -EISDIR;
 }
 
-void count_subdirectory(struct inode *dir, int change)
+static int add_link(struct fs *fs, const struct caller *caller, struct inode *inode,
+                    struct inode *dir, const char *name, const struct holdings *holdings)
 {
-    uint16_t *links = &dir->record.links;
-    if (change > 0 && *links != LINKS_UNCOUNTED)
-        *links = *links < EXT2_LINK_MAX ? *links + 1 : LINKS_UNCOUNTED;
-    if (change < 0 && *links > 2)
-        --*links;
+    struct handle handle;
+    int err = journal_start(fs->journal,
+                            DIR_ADD_CREDITS + holdings->credits + 2 * INODE_STORE_CREDITS, &handle);
+    if (err)
+        return err;
+    err = dir_add(&handle, dir, name_of(name), inode, caller_space_class(fs, caller));
+    if (!err)
+        err = ghost_revive(&handle, inode, holdings);
+    if (!err) {
+        inode_touch_contents(dir);
+        as_node(inode)->found_in = dir->ino;
+        inode->record.links++;
+        inode->record.ctime = inode_now(inode);
+        err = inode_store(&handle, inode);
+    }
+    return inode_store_and_stop(&handle, dir, err);
 }
 
-int drop_link(struct fs *fs, struct handle *handle, struct inode *inode)
+/* A ghost that is too large for add_link()'s handle becomes an orphan first. */
+static int prepare_ghost(struct inode *inode, struct holdings *holdings)
 {
-    inode->record.links = S_ISDIR(inode->type) ? 0 : inode->record.links - 1;
-    inode->record.ctime = inode_now(inode);
-    int err = inode_store(handle, inode);
-    if (err || inode->record.links > 0)
-        return err;
-    fs->last_unlink_ns = monotonic_ns();
-    return orphan_add(handle, inode);
+    holdings_survey(inode, holdings);
+    return holdings->error == -EFBIG ? ghost_make_orphan(inode, holdings) : holdings->error;
 }
 
 static int link_locked(struct fs *fs, const struct caller *caller, struct inode *inode,
@@ -74,45 +79,46 @@ static int link_locked(struct fs *fs, const struct caller *caller, struct inode 
     if (!err && inode->record.links >= EXT2_LINK_MAX)
         err = -EMLINK;
     if (!err)
-        err = dir_prepare_change(dir, caller_reach(fs, caller));
+        err = dir_prepare_change(dir, caller_space_class(fs, caller));
     if (err)
         return err;
     /* A temporary file is named once it is complete, so its data must not come later. */
-    if (inode->record.links == 0 &&
-        (err = writeback_range_locked(&fs->flusher, inode, 0, LBLK_END)))
+    if (inode->record.links == 0 && (err = writeback_range_locked(inode, 0, LBLK_END)))
         return err;
 
-    struct handle handle;
-    err = journal_start(fs->journal, DIR_ADD_CREDITS + ORPHAN_CREDITS + 2 * INODE_STORE_CREDITS,
-                        &handle);
-    if (err)
-        return err;
-    err = dir_add(&handle, dir, name_of(name), inode, caller_reach(fs, caller));
-    if (!err) {
-        inode_touch_contents(dir);
-        inode->record.links++;
-        inode->record.ctime = inode_now(inode);
-        err = inode_store(&handle, inode);
-    }
+    inode_expand(dir, caller_space_class(fs, caller));
+    inode_expand(inode, caller_space_class(fs, caller));
+    struct holdings holdings = {.credits = ORPHAN_CREDITS};
+    if (inode_is_ghost(inode))
+        err = prepare_ghost(inode, &holdings);
     if (!err)
-        err = orphan_remove(&handle, inode);
-    return inode_store_and_stop(&handle, dir, err);
+        err = add_link(fs, caller, inode, dir, name, &holdings);
+    holdings_free(&holdings);
+    return err;
 }
 
 int fs_link(struct fs *fs, const struct caller *caller, struct inode *inode, struct inode *dir,
             const char *name, struct fs_entry *entry)
 {
     int err = check_directory_change(fs, dir, name);
-    if (err || S_ISDIR(inode->type))
-        return err ? err : -EPERM;
+    if (!err)
+        err = S_ISDIR(inode->type) ? -EPERM : fs_wake(fs);
+    if (err)
+        return err;
     unsigned tries = 0;
     do {
+        /* A ghost may be given a new map, and an orphan must not be in the middle of a truncation.
+         */
+        struct range_lock lock;
+        range_lock_whole(&lock, inode);
         inode_lock(dir);
         inode_lock(inode);
         err = link_locked(fs, caller, inode, dir, name);
         inode_unlock(inode);
+        range_unlock(&lock);
         err = end_directory_change(fs, dir, err);
     } while (fs_should_retry(fs, err, &tries));
+    err = fs_end_change(fs, err);
     if (!err) {
         use_inode(inode);
         fill_entry(inode, entry);
@@ -120,30 +126,19 @@ int fs_link(struct fs *fs, const struct caller *caller, struct inode *inode, str
     return err;
 }
 
-static int remove_locked(struct fs *fs, struct dir_spot *spot, struct inode *victim,
-                         bool means_directory)
+static int remove_locked(struct dir_spot *spot, struct inode *victim, bool means_directory)
 {
-    struct inode *dir = spot->dir;
-    int err = check_can_remove(dir, victim);
+    int err = check_can_remove(spot->dir, victim);
     if (!err)
         err = check_victim_kind(victim, means_directory);
-    struct handle handle;
-    if (!err)
-        err = journal_start(fs->journal,
-                            DIR_EDIT_CREDITS + ORPHAN_CREDITS + 2 * INODE_STORE_CREDITS, &handle);
-    if (err)
-        return err;
-    err = dir_remove(&handle, spot);
-    if (err)
-        return journal_stop(&handle, err);
-    count_subdirectory(dir, -means_directory);
-    inode_touch_contents(dir);
-    return inode_store_and_stop(&handle, dir, drop_link(fs, &handle, victim));
+    return err ? err : remove_link(spot, victim);
 }
 
 static int remove_name(struct fs *fs, struct inode *dir, const char *name, bool means_directory)
 {
     int err = check_directory_change(fs, dir, name);
+    if (!err)
+        err = fs_wake(fs);
     if (err)
         return err;
     struct dir_spot spot = {0};
@@ -154,13 +149,13 @@ static int remove_name(struct fs *fs, struct inode *dir, const char *name, bool 
         err = child_get(dir, spot.entry->inode, &victim);
     if (!err) {
         inode_lock(victim);
-        err = remove_locked(fs, &spot, victim, means_directory);
+        err = remove_locked(&spot, victim, means_directory);
         inode_unlock(victim);
     }
     dir_spot_release(&spot);
     err = end_directory_change(fs, dir, err);
     fs_forget(fs, victim, 1);
-    return err;
+    return fs_end_change(fs, err);
 }
 
 int fs_unlink(struct fs *fs, struct inode *dir, const char *name)

@@ -1,8 +1,9 @@
-/* Mounting, with recovery, and unmounting. */
-#include "base/counters.h"
+/* Opening a volume for reading, with recovery, and closing it. writing.c does the rest. */
 #include "base/log.h"
-#include "fs/fast_commit.h"
+#include "fs/internal.h"
 #include "lbio_uring/overlay.h"
+#include "recovery/replay.h"
+#include "source/claim.h"
 
 /* The preloaded maps may take this part of the cache's size, on top of it. */
 #define PRELOAD_SHARE 16
@@ -14,7 +15,7 @@ struct fs_config fs_default_config(void)
                   .use_pool = true,
                   .use_fixed_buffers = true,
                   .lazy_insert = true},
-        .commit_interval_s = 5,
+        .commit_interval_s = DEFAULT_COMMIT_INTERVAL_S,
         .preload = true,
     };
 }
@@ -42,12 +43,15 @@ static int list_extents(struct inode *file, struct extent **extents, size_t *cou
 static int map_journal(struct fs *fs, struct extent **extents, size_t *count)
 {
     struct inode *file;
-    int err = inode_get(&fs->inodes, fs->volume.super->s_journal_inum, INODE_OF_VOLUME, &file);
+    int err =
+        inode_get(&fs->files.inodes, fs->volume.super->s_journal_inum, INODE_OF_VOLUME, &file);
     if (err)
         return err;
     err = list_extents(file, extents, count);
     inode_put(file);
-    return err ? err : zones_add_journal(&fs->volume, *extents, *count);
+    if (!err)
+        system_zones_add_journal(&fs->volume, *extents, *count);
+    return err;
 }
 
 static int open_journal(struct fs *fs)
@@ -55,8 +59,11 @@ static int open_journal(struct fs *fs)
     const struct geometry *geometry = &fs->volume.geometry;
     struct extent *extents = NULL;
     size_t count = 0;
-    int err = geometry->has_journal ? map_journal(fs, &extents, &count) : 0;
-    struct journal_layout layout = {extents, count, geometry->block_bytes, geometry->block_count};
+    /* Such a mount never needs the journal, which may therefore be damaged. */
+    bool is_ignored = fs->config.skips_replay && fs->device->read_only;
+    int err = geometry->has_journal && !is_ignored ? map_journal(fs, &extents, &count) : 0;
+    struct journal_layout layout = {extents, count, geometry->block_bytes, geometry->block_count,
+                                    superblock_mount_seconds(fs->volume.super) * NS_PER_S};
     if (!err)
         err = journal_open(fs->device, &layout, &fs->journal);
     free(extents);
@@ -66,6 +73,12 @@ static int open_journal(struct fs *fs)
 static int check_verdict(const struct fs *fs, const struct fs_verdict *verdict)
 {
     const char *path = fs->device->path;
+    bool has_log_elsewhere = verdict->needs_replay && !verdict->geometry.has_journal;
+    if (has_log_elsewhere && !fs->config.skips_replay)
+        return log_failure(-EOPNOTSUPP,
+                           "%s has an external journal to replay; mount it with the kernel's "
+                           "ext4, or with -o ro,norecovery",
+                           path);
     if (fs->device->read_only || fs->only_looks)
         return 0;
     if (*verdict->read_only_features)
@@ -80,6 +93,19 @@ static int check_verdict(const struct fs *fs, const struct fs_verdict *verdict)
     return 0;
 }
 
+static int refuse_flaw(struct fs *fs, const char *advice)
+{
+    struct reason why;
+    give_reason(&why, 0, "%s; %s", fs->volume.flaw.text, advice);
+    return refuse_volume(fs->device, -EUCLEAN, why.text);
+}
+
+static int check_flaw(struct fs *fs)
+{
+    bool is_refused = *fs->volume.flaw.text && !fs->device->read_only && !fs->only_looks;
+    return is_refused ? refuse_flaw(fs, "run e2fsck, or mount with -o ro") : 0;
+}
+
 static int open_volume(struct fs *fs)
 {
     struct fs_verdict verdict;
@@ -87,6 +113,7 @@ static int open_volume(struct fs *fs)
     if (!err)
         err = check_verdict(fs, &verdict);
     if (!err && !fs->cache) {
+        fs->as_found = verdict;
         struct cache_config config = fs->config.cache;
         config.bytes = min_u64(config.bytes, max_u64(fs->device->size_bytes, 8 * MIB));
         err = cache_create(fs->device, verdict.geometry.block_bytes, &config, &fs->cache);
@@ -96,15 +123,20 @@ static int open_volume(struct fs *fs)
     if (verdict.geometry.block_bytes != fs->cache->page_bytes)
         return log_failure(-EUCLEAN, "%s: the journal's superblock copy is damaged; run e2fsck",
                            fs->device->path);
-    inode_table_init(&fs->inodes, &fs->volume);
-    fs->inodes.ignores_acls = fs->config.ignores_acls;
+    file_table_init(&fs->files, &fs->volume, sizeof(struct node));
+    fs->files.inodes.ignores_acls = fs->config.ignores_acls;
     err = volume_open(&fs->volume, fs->cache, &verdict.geometry);
-    return err ? err : open_journal(fs);
+    if (err)
+        return err == -EUCLEAN ? refuse_flaw(fs, "run e2fsck") : err;
+    err = check_flaw(fs);
+    if (!err)
+        err = open_journal(fs);
+    return err ? err : check_flaw(fs);
 }
 
 static void close_volume(struct fs *fs)
 {
-    inode_table_destroy(&fs->inodes);
+    file_table_destroy(&fs->files);
     if (fs->journal)
         journal_close(fs->journal);
     fs->journal = NULL;
@@ -129,14 +161,15 @@ static int check_superblock(struct fs *fs)
 {
     return superblock_checksum_ok(fs->volume.super)
                ? 0
-               : volume_damaged(&fs->volume, BAD_CHECKSUM, "the superblock");
+               : refuse_volume(fs->device, -EBADMSG,
+                               "has a damaged superblock (bad checksum); run e2fsck");
 }
 
 static int replay_fast_commits(struct fs *fs, const struct fast_commits *fast)
 {
     int err = check_superblock(fs);
     if (!err)
-        err = fast_commits_replay(fs, fast);
+        err = fast_commits_replay(&fs->files.inodes, fs->journal, fast);
     if (!err)
         err = reopen_volume(fs);
     if (err || fs->device->read_only)
@@ -149,13 +182,19 @@ static int replay_fast_commits(struct fs *fs, const struct fast_commits *fast)
 
 static int recover(struct fs *fs)
 {
-    if (!journal_needs_replay(fs->journal) || (fs->config.skips_replay && fs->device->read_only))
+    struct volume *volume = &fs->volume;
+    if (!journal_needs_replay(fs->journal))
         return 0;
-    if (!(fs->volume.super->s_feature_incompat & EXT3_FEATURE_INCOMPAT_RECOVER))
-        return log_failure(-EUCLEAN,
-                           "%s is damaged (it is marked clean, but its journal is not "
-                           "empty); run e2fsck",
-                           fs->device->path);
+    /* Linux takes a log for stale without needs_recovery, but a backup never has that flag. */
+    if (!(volume->super->s_feature_incompat & EXT3_FEATURE_INCOMPAT_RECOVER) &&
+        !superblock_is_backup(&volume->geometry)) {
+        const char *flaw = "is damaged (it is marked clean, but its journal is not empty)";
+        give_reason(&volume->flaw, 0, "%s", flaw);
+        return fs->device->read_only
+                   ? 0
+                   : log_failure(-EUCLEAN, "%s %s; run e2fsck, or mount with -o ro",
+                                 fs->device->path, flaw);
+    }
     if (fs->device->read_only)
         fs->device->overlay = overlay_create();
     struct fast_commits fast = {0};
@@ -170,143 +209,64 @@ static int open_root(struct fs *fs)
 {
     int err = check_superblock(fs);
     if (!err)
-        err = inode_get(&fs->inodes, EXT2_ROOT_INO, INODE_BY_NAME, &fs->root);
+        err = inode_get(&fs->files.inodes, EXT2_ROOT_INO, INODE_BY_NAME, &fs->root);
     if (!err && !S_ISDIR(fs->root->type))
         err = inode_damaged(fs->root, "the root is not a directory");
     return err;
 }
 
-static int finish_truncation(struct fs *fs, struct inode *inode)
-{
-    if (S_ISREG(inode->type))
-        return file_truncate(&fs->flusher, inode, inode->size);
-    struct handle handle;
-    int err = journal_start(fs->journal, ORPHAN_CREDITS, &handle);
-    return err ? err : journal_stop(&handle, orphan_remove(&handle, inode));
-}
-
-/* Each orphan on the list has a reference of ours, and the last put deletes the unlinked. */
-static int clean_orphans(struct fs *fs)
-{
-    int err = orphans_load(&fs->inodes);
-    /* On failure the rest of the list must stay on disk as it is, for e2fsck. */
-    if (err)
-        journal_abort(fs->journal, "the orphans cannot be read");
-    struct inode *inode;
-    while ((inode = TAILQ_FIRST(&fs->inodes.orphans))) {
-        if (!err && inode->record.links > 0) {
-            inode_lock(inode);
-            err = finish_truncation(fs, inode);
-            inode_unlock(inode);
-        }
-        if (inode->record.links > 0)
-            orphan_abandon(inode);
-        inode_put(inode);
-        COUNT(orphans_cleaned, !err);
-    }
-    if (err || fs_is_read_only(fs))
-        return err ? err : -EUCLEAN;
-
-    struct ext2_super_block *super = fs->volume.super;
-    if (super->s_feature_ro_compat & EXT4_FEATURE_RO_COMPAT_ORPHAN_PRESENT) {
-        struct handle handle;
-        err = journal_start(fs->journal, 1, &handle);
-        if (err)
-            return err;
-        super->s_feature_ro_compat &= ~EXT4_FEATURE_RO_COMPAT_ORPHAN_PRESENT;
-        superblock_seal(&fs->volume.geometry, super);
-        journal_dirty(&handle, fs->volume.super_buffer);
-        journal_stop(&handle, 0);
-    }
-    return fs_sync(fs);
-}
-
-static void on_commit(void *context, tid_t tid)
-{
-    blocks_release_committed(&((struct fs *)context)->volume, tid);
-}
-
-static int start_writing(struct fs *fs)
-{
-    struct volume *volume = &fs->volume;
-    if (journal_recorded_error(fs->journal) && !(volume->super->s_state & EXT2_ERROR_FS))
-        superblock_note_error(&volume->geometry, volume->super);
-    volume->needs_check = volume->super->s_state != EXT2_VALID_FS;
-    if (volume->needs_check)
-        log_line("%s %s; run e2fsck when you can", fs->device->path,
-                 volume->super->s_state & EXT2_ERROR_FS ? "has errors on record"
-                                                        : "was not cleanly unmounted");
-
-    struct journal_config config = {
-        .mode = fs->config.commit_mode,
-        .has_64bit = volume->geometry.has_64bit,
-        .has_checksums = volume->geometry.has_checksums,
-        .has_fast_commit = volume->super->s_feature_compat & EXT4_FEATURE_COMPAT_FAST_COMMIT,
-        .restores_features = !volume->geometry.has_extents,
-        .on_commit = on_commit,
-        .on_abort = housekeeper_alert,
-        .context = fs,
-    };
-    /* What we have read may be only in the drive's cache, if a former mount was killed. */
-    int err = device_flush(fs->device);
-    if (!err)
-        err = superblock_mark_mounted(fs);
-    if (!err)
-        err = journal_activate(fs->journal, fs->cache, &config);
-    if (err)
-        return err;
-    volume->journal = fs->journal;
-    volume->continues_after_damage = fs->config.errors == ERRORS_CONTINUE;
-    volume->on_damage = housekeeper_alert;
-    volume->context = fs;
-    struct data_policy policy = {
-        .logs_all_data = fs->config.data_mode == DATA_JOURNAL,
-        .syncs_in_one_write = fs->config.commit_mode == COMMIT_AUTO && volume->geometry.has_journal,
-    };
-    flusher_start(&fs->flusher, volume, policy);
-    err = clean_orphans(fs);
-    if (err)
-        return err;
-    struct worker *worker = sched_background_worker(fs->device->sched);
-    chore_start(&fs->discarder, worker, "the discarder", discarder_main, fs);
-    chore_start(&fs->housekeeper, worker, "the housekeeper", housekeeper_main, fs);
-    return 0;
-}
-
 int fs_mount(struct device *device, const struct fs_config *config, struct fs **mounted)
 {
-    struct fs *fs = must_zalloc(sizeof(*fs));
+    struct fs *fs = must_zalloc_aligned(sizeof(*fs));
     fs->device = device;
     fs->config = *config;
-    fs->preload_budget = config->cache.bytes / PRELOAD_SHARE / sizeof(struct extent);
+    bookmarks_init(&fs->bookmarks);
+    rest_init(fs);
+    preload_budget_init(&fs->preload_budget, config->cache.bytes / PRELOAD_SHARE);
+    if (device->is_image && device->read_only)
+        fs->first_stamp = image_stamp_take(device);
+    /* Take the lease before the first read, since a replay's writes depend on what is read. */
+    fs->rest.has_lease = !device->read_only && claim_lease(device);
     int err = open_volume(fs);
     if (!err)
         err = recover(fs);
+    /* Only now, since these options must not alter what a replay restores. */
+    fs->files.inodes.has_16bit_ids = config->has_16bit_ids;
+    configure_layers(fs);
     if (!err)
         err = open_root(fs);
+    if (!err && *fs->volume.flaw.text)
+        log_line("%s %s; run e2fsck when you can", device->path, fs->volume.flaw.text);
+    fs->volume.on_damage = housekeeper_alert;
+    fs->volume.context = fs;
     if (!err && !device->read_only)
-        err = start_writing(fs);
+        err = writing_start(fs);
     if (err) {
         fs_unmount(fs);
+        claim_drop_lease(device);
         return err;
     }
     *mounted = fs;
     return 0;
 }
 
-int fs_has_fast_commits(struct device *device, bool *found)
+int fs_inspect(struct device *device, const struct fs_verdict *verdict,
+               struct fs_inspection *inspection)
 {
-    *found = false;
-    struct fs_verdict verdict;
-    int err = fs_probe(device, &verdict);
-    if (err || !verdict.needs_replay ||
-        !(verdict.super.s_feature_compat & EXT4_FEATURE_COMPAT_FAST_COMMIT))
-        return err;
-    struct fs *fs = must_alloc(sizeof(*fs));
-    *fs = (struct fs){.device = device, .config.cache.bytes = 8 * MIB, .only_looks = true};
-    err = open_volume(fs);
-    if (!err)
-        err = journal_has_fast_commits(fs->journal, found);
+    *inspection = (struct fs_inspection){0};
+    /* A mount refuses such a volume, and says why. */
+    if (verdict->needs_replay && !verdict->geometry.has_journal)
+        return 0;
+    struct fs *fs = must_zalloc_aligned(sizeof(*fs));
+    fs->device = device;
+    fs->config.cache.bytes = 8 * MIB;
+    fs->only_looks = true;
+    int err = open_volume(fs);
+    if (!err && verdict->needs_replay &&
+        (verdict->super.s_feature_compat & EXT4_FEATURE_COMPAT_FAST_COMMIT))
+        err = journal_has_fast_commits(fs->journal, &inspection->has_fast_commits);
+    inspection->flaw = fs->volume.flaw;
+    inspection->has_wrong_counts = fs->volume.miscounted_groups > 0;
     fs_unmount(fs);
     return err;
 }
@@ -314,45 +274,30 @@ int fs_has_fast_commits(struct device *device, bool *found)
 /* The kernel sends no FORGET or RELEASE when it unmounts. */
 static void end_all_uses(struct fs *fs)
 {
-    while (!LIST_EMPTY(&fs->files))
-        fs_close(fs, LIST_FIRST(&fs->files));
+    for (unsigned i = 0; i < OPEN_FILE_SHARDS; i++)
+        while (!LIST_EMPTY(&fs->open_files[i].list))
+            fs_close(fs, LIST_FIRST(&fs->open_files[i].list));
     size_t count;
-    struct inode **inodes = inode_table_snapshot(&fs->inodes, &count);
+    struct inode **inodes = inode_table_snapshot(&fs->files.inodes, &count);
     for (size_t i = 0; i < count; i++) {
-        fs_forget(fs, inodes[i], inodes[i]->users);
+        fs_forget(fs, inodes[i], as_node(inodes[i])->users);
         inode_put(inodes[i]);
     }
     free(inodes);
 }
 
-static int stop_writing(struct fs *fs)
-{
-    chore_stop(&fs->flusher.chore);
-    int err = fs_sync(fs);
-    flusher_stop(&fs->flusher);
-    fs_record_errors(fs);
-    if (!err)
-        err = journal_deactivate(fs->journal);
-    if (!err)
-        err = superblock_mark_clean(fs);
-    chore_stop(&fs->discarder);
-    if (err)
-        fs_record_errors(fs);
-    else
-        fs_discard_freed(fs);
-    return !err && fs_has_lost_data(fs) ? -EIO : err;
-}
-
 int fs_unmount(struct fs *fs)
 {
-    chore_stop(&fs->housekeeper);
+    service_stop(&fs->housekeeper);
     end_all_uses(fs);
     inode_put(fs->root);
-    int err = fs->volume.journal ? stop_writing(fs) : 0;
+    int err = fs->volume.journal ? writing_stop(fs) : 0;
     close_volume(fs);
     if (fs->cache)
         cache_destroy(fs->cache);
-    passes_destroy(&fs->passes);
+    tokens_destroy(&fs->tokens);
+    bookmarks_destroy(&fs->bookmarks);
+    free(fs->rest.changes);
     free(fs);
     return err;
 }
@@ -370,12 +315,12 @@ bool fs_is_read_only(const struct fs *fs)
 
 bool fs_has_lost_data(const struct fs *fs)
 {
-    return fs->flusher.has_lost_data;
+    return fs->files.has_lost_data;
 }
 
 int fs_sync(struct fs *fs)
 {
-    return fs->volume.journal ? flusher_sync_all(&fs->flusher) : 0;
+    return fs->volume.journal ? flusher_sync_all(&fs->files) : 0;
 }
 
 void fs_statfs(struct fs *fs, struct statvfs *report)
@@ -387,7 +332,7 @@ void fs_statfs(struct fs *fs, struct statvfs *report)
         .f_bsize = volume->geometry.block_bytes,
         .f_frsize = volume->geometry.block_bytes,
         .f_blocks = volume->geometry.block_count -
-                    (fs->config.counts_overhead ? 0 : zones_total_blocks(volume)),
+                    (fs->config.counts_overhead ? 0 : system_zones_total_blocks(volume)),
         .f_bfree = space.usable_blocks,
         .f_bavail = space.user_blocks,
         .f_files = volume->geometry.inode_count,

@@ -10,13 +10,13 @@ enum {
     SPACE_RETRIES = 4
 };
 
-/* True if there may have been any. */
+/* True if there may have been any deletions. */
 static bool wait_for_deletions(struct fs *fs)
 {
-    bool expects_forget = monotonic_ns() - fs->last_unlink_ns < FORGET_WINDOW_NS;
+    bool expects_forget = monotonic_ns() - fs->files.inodes.last_unlink_ns < FORGET_WINDOW_NS;
     if (expects_forget)
         fiber_sleep(FORGET_WAIT_NS);
-    return inode_table_wait_for_deletions(&fs->inodes) || expects_forget;
+    return inode_table_wait_for_deletions(&fs->files.inodes) || expects_forget;
 }
 
 void fs_discard_freed(struct fs *fs)
@@ -28,9 +28,11 @@ void fs_discard_freed(struct fs *fs)
 void discarder_main(void *argument)
 {
     struct fs *fs = argument;
-    while (chore_wait(&fs->discarder, NO_DEADLINE))
-        if (!fs_is_read_only(fs))
+    while (service_wait(&fs->discarder, NO_DEADLINE))
+        if (!fs_is_read_only(fs) && fs_keep_awake(fs)) {
             fs_discard_freed(fs);
+            fs_allow_rest(fs);
+        }
 }
 
 int fs_trim(struct fs *fs, uint64_t first_byte, uint64_t bytes, uint64_t least_bytes,
@@ -46,7 +48,10 @@ int fs_trim(struct fs *fs, uint64_t first_byte, uint64_t bytes, uint64_t least_b
         return -EINVAL;
     /* So that what was just deleted counts. */
     wait_for_deletions(fs);
-    int err = fs_sync(fs);
+    int err = fs_wake(fs);
+    if (err)
+        return err;
+    err = fs_sync(fs);
     struct block_range range = {div_round_up(first_byte, geometry->block_bytes),
                                 (first_byte + min_u64(bytes, volume_bytes)) >>
                                     geometry->block_shift};
@@ -55,7 +60,7 @@ int fs_trim(struct fs *fs, uint64_t first_byte, uint64_t bytes, uint64_t least_b
         err = discard_free_blocks(&fs->volume, range,
                                   div_round_up(least_bytes, geometry->block_bytes), &blocks);
     *trimmed_bytes = blocks << geometry->block_shift;
-    return err;
+    return fs_end_change(fs, err);
 }
 
 bool fs_should_retry(struct fs *fs, int error, unsigned *tries)
@@ -65,6 +70,6 @@ bool fs_should_retry(struct fs *fs, int error, unsigned *tries)
     bool had_deletions = wait_for_deletions(fs);
     if (space_report(&fs->volume).can_reclaim)
         return fs_sync(fs) == 0;
-    /* Another may have reclaimed it between our failure and now. */
+    /* Another fiber may have reclaimed space between our failure and now. */
     return had_deletions || *tries == 1;
 }

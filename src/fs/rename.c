@@ -8,10 +8,10 @@
 
 #include <stdio.h>
 
-/* Two names, two "..", four inodes, an orphan, a whiteout and a new entry. */
+/* Two names, two "..", four inodes, a whiteout and a new entry. */
 #define RENAME_CREDITS                                                                             \
-    (4 * DIR_EDIT_CREDITS + 4 * INODE_STORE_CREDITS + ORPHAN_CREDITS + INODE_CREATE_CREDITS +      \
-     XATTR_CREDITS + DIR_ADD_CREDITS)
+    (4 * DIR_EDIT_CREDITS + 4 * INODE_STORE_CREDITS + INODE_CREATE_CREDITS + XATTR_CREDITS +       \
+     DIR_ADD_CREDITS)
 
 struct side {
     struct inode *dir;
@@ -30,6 +30,7 @@ struct move {
     struct side from;
     struct side to;
     struct inode *whiteout;
+    struct holdings replaced;
 };
 
 static bool holds_directory(const struct side *side)
@@ -135,7 +136,8 @@ static int point_new_name(struct handle *handle, struct move *move)
     struct side *to = &move->to;
     if (to->inode)
         return dir_repoint(handle, &to->spot, from->inode);
-    int err = dir_add(handle, to->dir, to->name, from->inode, caller_reach(move->fs, move->caller));
+    int err =
+        dir_add(handle, to->dir, to->name, from->inode, caller_space_class(move->fs, move->caller));
     if (err || from->dir != to->dir)
         return err;
     /* A split may have moved the old name. */
@@ -153,6 +155,7 @@ static int settle_in(struct handle *handle, struct side *side, struct inode *new
         count_subdirectory(side->dir, -1);
         count_subdirectory(new_dir, 1);
     }
+    as_node(side->inode)->found_in = new_dir->ino;
     side->inode->record.ctime = inode_now(side->inode);
     return inode_store(handle, side->inode);
 }
@@ -174,11 +177,19 @@ static int change_names(struct handle *handle, struct move *move)
         err = settle_in(handle, to, from->dir);
     } else if (to->inode) {
         count_subdirectory(to->dir, -holds_directory(to));
-        err = drop_link(move->fs, handle, to->inode);
+        err = drop_link(handle, to->inode, &move->replaced);
     }
     inode_touch_contents(from->dir);
     inode_touch_contents(to->dir);
     return err ? err : settle_in(handle, from, to->dir);
+}
+
+static void expand_side(const struct move *move, const struct side *side)
+{
+    enum space_class space_class = caller_space_class(move->fs, move->caller);
+    inode_expand(side->dir, space_class);
+    if (side->inode)
+        inode_expand(side->inode, space_class);
 }
 
 static int move_locked(struct move *move)
@@ -186,15 +197,21 @@ static int move_locked(struct move *move)
     struct fs *fs = move->fs;
     int err = check_move(move);
     if (!err && !move->to.inode)
-        err = dir_prepare_change(move->to.dir, caller_reach(fs, move->caller));
+        err = dir_prepare_change(move->to.dir, caller_space_class(fs, move->caller));
     /* Else a crash could leave an empty file in the place of the old one. */
     if (!err && move->to.inode)
-        err = writeback_range_locked(&fs->flusher, move->from.inode, 0, LBLK_END);
+        err = writeback_range_locked(move->from.inode, 0, LBLK_END);
     if (!err && (move->flags & RENAME_EXCHANGE))
-        err = writeback_range_locked(&fs->flusher, move->to.inode, 0, LBLK_END);
+        err = writeback_range_locked(move->to.inode, 0, LBLK_END);
+    if (!err) {
+        expand_side(move, &move->from);
+        expand_side(move, &move->to);
+    }
+    if (!err && move->to.inode && !(move->flags & RENAME_EXCHANGE))
+        survey_if_last_link(move->to.inode, &move->replaced);
     struct handle handle;
     if (!err)
-        err = journal_start(fs->journal, RENAME_CREDITS, &handle);
+        err = journal_start(fs->journal, RENAME_CREDITS + move->replaced.credits, &handle);
     if (err)
         return err;
     if (move->flags & RENAME_WHITEOUT)
@@ -251,10 +268,14 @@ static int move_once(struct move *move)
         if (!err && !from->way_to_other)
             err = find_way_down(to, from->dir);
     }
+    /* Without the walk's answer there is no safe order in which to lock the parents. */
+    if (err) {
+        unlock(&fs->rename_lock, RANK_RENAME);
+        return err;
+    }
     lock_pair(from->dir, to->dir,
               to->way_to_other || (!from->way_to_other && to->dir->ino < from->dir->ino));
-    if (!err)
-        err = move_with_parents_locked(move);
+    err = move_with_parents_locked(move);
     release_spots(from);
     release_spots(to);
     if (move->has_rename_lock)
@@ -266,6 +287,7 @@ static int move_once(struct move *move)
     fs_forget(fs, from->inode, 1);
     fs_forget(fs, to->inode, 1);
     inode_put(move->whiteout);
+    holdings_free(&move->replaced);
     return err;
 }
 
@@ -278,6 +300,8 @@ int fs_rename(struct fs *fs, const struct caller *caller, const struct rename *r
     int err = check_directory_change(fs, rename->from_dir, rename->from_name);
     if (!err)
         err = check_directory_change(fs, rename->to_dir, rename->to_name);
+    if (!err)
+        err = fs_wake(fs);
     if (err)
         return err;
     bool needs_lock = rename->from_dir != rename->to_dir;
@@ -294,5 +318,5 @@ int fs_rename(struct fs *fs, const struct caller *caller, const struct rename *r
         err = move_once(&move);
         needs_lock |= err == -EAGAIN;
     } while (err == -EAGAIN || fs_should_retry(fs, err, &tries));
-    return err;
+    return fs_end_change(fs, err);
 }

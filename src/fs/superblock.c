@@ -1,59 +1,5 @@
-/* The superblock at the edges of a mount: probing it, and the writes that go past the journal. */
-#include "base/log.h"
+/* The superblock at the edges of a mount: the reads and writes that go past the journal. */
 #include "fs/internal.h"
-
-/* Holds the superblock, and is a multiple of every sector size that we accept. */
-#define PROBE_BYTES (4 * KIB)
-
-static int check_superblock(struct device *device, struct fs_verdict *verdict)
-{
-    const struct ext2_super_block *super = &verdict->super;
-    struct geometry *geometry = &verdict->geometry;
-    const char *path = device->path;
-    if (!superblock_has_magic(super))
-        return log_failure(-EINVAL,
-                           "%s is not an ext4 volume; check the path, or make one with "
-                           "mke2fs -t ext4",
-                           path);
-    /* A power cut can tear the kernel's write of it. Replay mends that, and we look again. */
-    bool may_be_torn = super->s_feature_incompat & EXT3_FEATURE_INCOMPAT_RECOVER;
-    const char *problem = may_be_torn || superblock_checksum_ok(super) ? NULL : BAD_CHECKSUM;
-    int err = problem ? 0 : check_features(device, verdict);
-    if (err)
-        return err;
-    if (!problem)
-        problem = superblock_parse(super, geometry);
-    if (problem)
-        return log_failure(problem_errno(problem), "%s: the superblock is damaged (%s); run e2fsck",
-                           path, problem);
-
-    if (geometry->block_bytes < device->lba_bytes)
-        return log_failure(-EINVAL,
-                           "%s has %" PRIu32 "-byte blocks, smaller than the device's %" PRIu32
-                           "-byte LBA; make it with mke2fs -b %" PRIu32,
-                           path, geometry->block_bytes, device->lba_bytes, device->lba_bytes);
-    if (geometry->block_count > device->size_bytes >> geometry->block_shift)
-        return log_failure(-EINVAL,
-                           "%s is shorter than its superblock says (%" PRIu64 " of %" PRIu64
-                           " bytes); copy it again in full",
-                           path, device->size_bytes,
-                           geometry->block_count << geometry->block_shift);
-    return 0;
-}
-
-int fs_probe(struct device *device, struct fs_verdict *verdict)
-{
-    uint8_t *start = memset(must_alloc_aligned(PROBE_BYTES, PROBE_BYTES), 0, PROBE_BYTES);
-    size_t bytes = min_u64(PROBE_BYTES, device->size_bytes / KIB * KIB);
-    int err = device_read(device, 0, start, bytes);
-    *verdict = (struct fs_verdict){.super = *(struct ext2_super_block *)(start + SUPERBLOCK_AT)};
-    free(start);
-    if (!err)
-        err = check_superblock(device, verdict);
-    verdict->needs_replay = verdict->geometry.has_journal &&
-                            (verdict->super.s_feature_incompat & EXT3_FEATURE_INCOMPAT_RECOVER);
-    return err;
-}
 
 static int write_block(struct fs *fs, uint8_t *block)
 {
@@ -79,71 +25,129 @@ void superblock_note_error(const struct geometry *geometry, struct ext2_super_bl
     superblock_seal(geometry, super);
 }
 
-/* The buffer keeps the mark from now on, so every committed copy of it has it too. */
 int superblock_mark_mounted(struct fs *fs)
 {
     struct ext2_super_block *super = fs->volume.super;
     fs->was_valid = super->s_state & EXT2_VALID_FS;
+    super->s_mnt_count++;
+    /* Else Linux, whose `char` may be of the other kind, would miss names that we index. */
+    const struct geometry *geometry = &fs->volume.geometry;
+    if (geometry->has_dir_index && !(super->s_flags & EXT2_FLAGS_SIGNED_HASH))
+        super->s_flags |=
+            geometry->hash_is_unsigned ? EXT2_FLAGS_UNSIGNED_HASH : EXT2_FLAGS_SIGNED_HASH;
+    stamp(&super->s_mtime, &super->s_mtime_hi);
+    return superblock_mark_in_use(fs);
+}
+
+/* The buffer keeps the mark from now on, so every committed copy of it has it too. */
+int superblock_mark_in_use(struct fs *fs)
+{
+    struct ext2_super_block *super = fs->volume.super;
     if (fs->volume.geometry.has_journal)
         super->s_feature_incompat |= EXT3_FEATURE_INCOMPAT_RECOVER;
     else
         super->s_state &= ~EXT2_VALID_FS;
-    super->s_mnt_count++;
-    stamp(&super->s_mtime, &super->s_mtime_hi);
     return write_block(fs, fs->volume.super_buffer->data);
 }
 
-/* True if that changed them. */
-static bool store_free_counts(struct volume *volume)
+static void store_free_counts(struct volume *volume)
 {
-    struct ext2_super_block *super = volume->super;
-    uint64_t free_blocks = space_report(volume).free_blocks;
-    bool differs = super->s_free_blocks_count != (uint32_t)free_blocks ||
-                   super->s_free_inodes_count != volume->free_inodes;
-    super->s_free_blocks_count = free_blocks;
-    if (volume->geometry.has_64bit)
-        super->s_free_blocks_hi = free_blocks >> 32;
-    super->s_free_inodes_count = volume->free_inodes;
-    return differs;
-}
-
-void superblock_update_counts(struct fs *fs)
-{
-    struct volume *volume = &fs->volume;
-    struct handle handle;
-    if (journal_start(fs->journal, 1, &handle) != 0)
-        return;
-    lock_exclusive(&volume->super_lock, RANK_ORPHANS);
-    if (store_free_counts(volume)) {
-        superblock_seal(&volume->geometry, volume->super);
-        journal_dirty(&handle, volume->super_buffer);
+    uint64_t free_blocks = 0;
+    uint32_t free_inodes = 0;
+    for (uint32_t number = 0; number < volume->geometry.group_count; number++) {
+        struct group_record group = group_snapshot(volume, number);
+        free_blocks += group.free_blocks;
+        free_inodes += group.free_inodes;
     }
-    unlock(&volume->super_lock, RANK_ORPHANS);
-    journal_stop(&handle, 0);
+    volume->super->s_free_blocks_count = free_blocks;
+    if (volume->geometry.has_64bit)
+        volume->super->s_free_blocks_hi = free_blocks >> 32;
+    volume->super->s_free_inodes_count = free_inodes;
 }
 
 int superblock_mark_clean(struct fs *fs)
 {
     struct volume *volume = &fs->volume;
     struct ext2_super_block *super = volume->super;
+    /* A check for other writers must not take the new time for one of theirs. */
+    lock_exclusive(&volume->super_lock, RANK_ORPHANS);
+    uint32_t former_wtime = super->s_wtime;
     store_free_counts(volume);
     super->s_feature_incompat &= ~EXT3_FEATURE_INCOMPAT_RECOVER;
     super->s_state |= fs->was_valid ? EXT2_VALID_FS : 0;
     stamp(&super->s_wtime, &super->s_wtime_hi);
-    return write_block(fs, volume->super_buffer->data);
+    int err = write_block(fs, volume->super_buffer->data);
+    if (err)
+        super->s_wtime = former_wtime;
+    unlock(&volume->super_lock, RANK_ORPHANS);
+    return err;
+}
+
+/* Free the block whatever the result. */
+static int read_block(struct fs *fs, uint8_t **block)
+{
+    const struct geometry *geometry = &fs->volume.geometry;
+    *block = must_alloc_aligned(geometry->block_bytes, geometry->block_bytes);
+    return device_read_stored(fs->device, superblock_pblk(geometry) << geometry->block_shift,
+                              *block, geometry->block_bytes);
 }
 
 /* From the disk, since the buffer may hold changes that never committed. */
 int superblock_mark_failed(struct fs *fs)
 {
     const struct geometry *geometry = &fs->volume.geometry;
-    uint8_t *block = must_alloc_aligned(geometry->block_bytes, geometry->block_bytes);
-    int err = device_read(fs->device, superblock_pblk(geometry) << geometry->block_shift, block,
-                          geometry->block_bytes);
+    uint8_t *block;
+    int err = read_block(fs, &block);
     if (!err && superblock_checksum_ok(superblock_in(geometry, block))) {
         superblock_note_error(geometry, superblock_in(geometry, block));
         err = write_block(fs, block);
     }
     free(block);
     return err;
+}
+
+bool superblock_is_as_we_found_it(struct fs *fs)
+{
+    const struct ext2_super_block *first = &fs->as_found.super;
+    uint8_t *block;
+    bool is_same = read_block(fs, &block) == 0 &&
+                   memcmp(superblock_in(&fs->volume.geometry, block), first, sizeof(*first)) == 0;
+    free(block);
+    return is_same;
+}
+
+/* A mount, a check or mke2fs changes one of these, and no transaction of ours does. */
+static bool has_same_visits(const struct ext2_super_block *a, const struct ext2_super_block *b)
+{
+    return a->s_mnt_count == b->s_mnt_count && a->s_mtime == b->s_mtime &&
+           a->s_wtime == b->s_wtime && a->s_lastcheck == b->s_lastcheck &&
+           a->s_kbytes_written == b->s_kbytes_written &&
+           memcmp(a->s_uuid, b->s_uuid, sizeof(a->s_uuid)) == 0;
+}
+
+int superblock_check_unvisited(struct fs *fs)
+{
+    uint8_t *block;
+    int err = read_block(fs, &block);
+    if (!err && !has_same_visits(superblock_in(&fs->volume.geometry, block), fs->volume.super))
+        err = log_failure(-ESTALE, "%s: another program has just mounted or changed the volume",
+                          fs->device->path);
+    free(block);
+    return err;
+}
+
+bool superblock_is_as_we_left_it(struct fs *fs, bool was_resting)
+{
+    const struct ext2_super_block *ours = fs->volume.super;
+    uint8_t *block;
+    lock_shared(&fs->volume.super_lock, RANK_ORPHANS);
+    int err = read_block(fs, &block);
+    const struct ext2_super_block *found = superblock_in(&fs->volume.geometry, block);
+    if (err)
+        journal_abort(fs->journal, "the superblock could not be read");
+    bool is_same = err || (was_resting ? memcmp(found, ours, sizeof(*ours)) == 0
+                                       : has_same_visits(found, ours));
+    unlock(&fs->volume.super_lock, RANK_ORPHANS);
+    free(block);
+    return is_same;
 }

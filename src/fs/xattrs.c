@@ -73,7 +73,7 @@ static int set_acl(struct handle *handle, const struct caller *caller, struct in
     bool has_rules = change->value && change->bytes > sizeof(uint32_t);
     if (has_rules && !(acl = acl_parse(change->value, change->bytes, ACL_FORM_XATTR)))
         return -EINVAL;
-    int err = inode_acl_set(handle, inode, space, acl, change->reach);
+    int err = inode_acl_set(handle, inode, space, acl, change->space_class);
     if (!err && acl && space == XATTR_SPACE_ACL_ACCESS && caller->drops_setid)
         inode->record.mode &= ~S_ISGID;
     free(acl);
@@ -85,6 +85,7 @@ static int set_locked(struct fs *fs, const struct caller *caller, struct inode *
 {
     if (has_flags(inode, EXT2_IMMUTABLE_FL | EXT2_APPEND_FL))
         return -EPERM;
+    inode_expand(inode, change->space_class);
     struct handle handle;
     int err = journal_start(fs->journal, XATTR_CREDITS, &handle);
     if (err)
@@ -103,9 +104,11 @@ int fs_setxattr(struct fs *fs, const struct caller *caller, struct inode *inode,
         .value = value,
         .bytes = bytes,
         .flags = value ? flags : XATTR_REPLACE,
-        .reach = caller_reach(fs, caller),
+        .space_class = caller_space_class(fs, caller),
     };
     int err = fs_is_read_only(fs) ? -EROFS : parse_key(inode, name, &change.key);
+    if (!err)
+        err = fs_wake(fs);
     if (err)
         return err;
     unsigned tries = 0;
@@ -114,6 +117,5 @@ int fs_setxattr(struct fs *fs, const struct caller *caller, struct inode *inode,
         err = set_locked(fs, caller, inode, &change);
         inode_unlock(inode);
     } while (bytes < fs->volume.geometry.block_bytes && fs_should_retry(fs, err, &tries));
-    fs_note_change(fs);
-    return err;
+    return fs_end_change(fs, err);
 }

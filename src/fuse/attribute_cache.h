@@ -8,7 +8,7 @@
 #include "fuse/server.h"
 
 /* The attributes for the reply to the current request. */
-struct stat attributes_show(const struct server *server, struct inode *inode);
+struct stat attributes_show(struct server *server, struct inode *inode);
 /* After a change that the kernel knows of, and before the reply: discards late answers. */
 void attributes_changed(struct server *server, struct inode *inode);
 /* After a change that the kernel does not expect. */

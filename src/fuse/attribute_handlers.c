@@ -28,11 +28,15 @@ static void handle_setattr(fuse_req_t req, fuse_ino_t node, struct stat *wanted,
         wanted->st_mtim.tv_nsec = UTIME_NOW;
 
     struct caller caller = caller_of(req);
-    int err = fs_setattr(fs_of(req), &caller, inode_of(req, node), which, wanted);
-    if (err)
+    int err = owner_guard_setattr(&server_of(req)->owner_guard, fs_of(req), &caller,
+                                  inode_of(req, node), which, wanted);
+    if (err) {
+        /* A size may have been set all the same, or a mode without its set-id bits. */
+        refresh_attributes(req, node);
         fuse_reply_err(req, -err);
-    else
+    } else {
         handle_getattr(req, node, info);
+    }
 }
 
 /* With no room at all, the caller asks only for the size. */
@@ -71,8 +75,9 @@ static void handle_setxattr(fuse_req_t req, fuse_ino_t node, const char *name, c
                             size_t bytes, int flags)
 {
     struct caller caller = caller_of(req);
-    int err = fs_setxattr(fs_of(req), &caller, inode_of(req, node), name, value, bytes, flags);
-    /* The kernel then does not know that an ACL sets the mode. */
+    int err = owner_guard_setxattr(&server_of(req)->owner_guard, fs_of(req), &caller,
+                                   inode_of(req, node), name, value, bytes, flags);
+    /* Under fakeroot the kernel does not know that an ACL sets the mode. */
     if (caller.acts_as_root)
         refresh_attributes(req, node);
     else

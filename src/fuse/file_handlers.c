@@ -2,38 +2,58 @@
 #include "base/counters.h"
 #include "fuse/handlers.h"
 
+#include <fcntl.h>
 #include <limits.h>
 
 static int open_file(fuse_req_t req, struct inode *inode, struct fuse_file_info *info)
 {
+    struct server *server = server_of(req);
     struct fs_file *file = NULL;
-    int err = fs_open(fs_of(req), inode, info->flags, &file);
+    int err = fs_open(server->fs, inode, info->flags, &file);
+    if (err)
+        return err;
+    struct caller caller = caller_of(req);
+    struct fs_caching caching = fs_begin_caching(server->fs, &caller, file, info->flags);
     info->fh = (uintptr_t)file;
-    info->keep_cache = true;
-    return err;
+    info->keep_cache = caching.keeps_pages;
+    /* The kernel refuses to map such a file shared. */
+    info->direct_io = caching.forbids_mapping && server->can_bypass_cache;
+    if (caching.has_new_attributes)
+        attributes_invalidate(server, inode);
+    return 0;
+}
+
+static void close_file(struct server *server, struct inode *inode,
+                       const struct fuse_file_info *info)
+{
+    if (fs_end_caching(server->fs, file_of(info)))
+        attributes_invalidate(server, inode);
+    fs_close(server->fs, file_of(info));
 }
 
 static void handle_open(fuse_req_t req, fuse_ino_t node, struct fuse_file_info *info)
 {
-    struct fs *fs = fs_of(req);
-    int err = open_file(req, inode_of(req, node), info);
+    struct server *server = server_of(req);
+    struct inode *inode = inode_of(req, node);
+    int err = open_file(req, inode, info);
     if (err)
         fuse_reply_err(req, -err);
     else if (fuse_reply_open(req, info) != 0)
-        fs_close(fs, file_of(info));
+        close_file(server, inode, info);
 }
 
 static void handle_create(fuse_req_t req, fuse_ino_t parent, const char *name, mode_t mode,
                           struct fuse_file_info *info)
 {
-    struct fs *fs = fs_of(req);
+    struct server *server = server_of(req);
+    struct fs *fs = server->fs;
     struct caller caller = caller_of(req);
     struct new_node node = {
         .name = current_request()->is_tmpfile ? NULL : name,
         .mode = S_IFREG | (mode & ALLPERMS),
     };
     struct fs_entry entry = {0};
-    int err = fs_create(fs, &caller, inode_of(req, parent), &node, &entry);
+    int err = replacement_create(server, &caller, inode_of(req, parent), &node, &entry);
     note_change(req, parent);
     if (!err)
         err = open_file(req, entry.inode, info);
@@ -43,14 +63,14 @@ static void handle_create(fuse_req_t req, fuse_ino_t parent, const char *name, m
         struct fuse_entry_param parameters = entry_parameters(req, &entry);
         if (fuse_reply_create(req, &parameters, info) == 0)
             return;
-        fs_close(fs, file_of(info));
+        close_file(server, entry.inode, info);
     }
     fs_forget(fs, entry.inode, 1);
 }
 
-static void handle_release(fuse_req_t req, fuse_ino_t node UNUSED, struct fuse_file_info *info)
+static void handle_release(fuse_req_t req, fuse_ino_t node, struct fuse_file_info *info)
 {
-    fs_close(fs_of(req), file_of(info));
+    close_file(server_of(req), inode_of(req, node), info);
     fuse_reply_err(req, 0);
 }
 
@@ -76,31 +96,56 @@ static uint64_t start_timing(enum latency until_submit)
     return fiber->request_began_ns = monotonic_ns();
 }
 
+/* Over the ring, the device fills the reply itself. */
+static int read_direct(fuse_req_t req, struct fs_file *file, off_t offset, size_t bytes)
+{
+    struct ring_entry *entry = current_request()->entry;
+    void *buffer =
+        entry ? ring_transport_payload(entry) : must_alloc_aligned(PAYLOAD_ALIGNMENT, bytes);
+    int err = fs_read_direct(fs_of(req), file, offset, bytes, buffer, reply_data, req);
+    if (!entry)
+        free(buffer);
+    return err;
+}
+
 static void handle_read(fuse_req_t req, fuse_ino_t node UNUSED, size_t bytes, off_t offset,
                         struct fuse_file_info *info)
 {
     uint64_t start_ns = start_timing(LATENCY_READ_SUBMIT);
     struct server *server = server_of(req);
-    int err = fs_read(server->fs, file_of(info), offset, bytes, reply_data, req);
+    struct fs_file *file = file_of(info);
+    int err;
+    /* Only a read that goes past the kernel's cache has an owner. */
+    if (!info->lock_owner)
+        err = fs_read_pages(server->fs, file, offset, bytes, reply_data, req);
+    else if (info->flags & O_DIRECT)
+        err = read_direct(req, file, offset, bytes);
+    else
+        err = fs_read(server->fs, file, offset, bytes, reply_data, req);
     if (err)
         fuse_reply_err(req, -err);
     lanes_note_ordinary_read(server->lanes);
     latency_record(LATENCY_READ, monotonic_ns() - start_ns);
 }
 
-static void handle_write(fuse_req_t req, fuse_ino_t node, const char *data, size_t bytes,
+static ssize_t write_cached_pages(struct server *server, struct fs_file *file, off_t offset,
+                                  const char *data, size_t bytes)
+{
+    server->cached_writes_begun++;
+    int err = fs_write_pages(server->fs, file, offset, data, bytes);
+    server->cached_writes_ended++;
+    return err ? err : (ssize_t)bytes;
+}
+
+static void handle_write(fuse_req_t req, fuse_ino_t node UNUSED, const char *data, size_t bytes,
                          off_t offset, struct fuse_file_info *info)
 {
     struct caller caller = caller_of(req);
-    /* A cached page comes from nobody in particular, and its writer was told that it fits. */
-    if (info->writepage)
-        caller = (struct caller){.is_page_cache = true};
-    ssize_t written = fs_write(fs_of(req), &caller, file_of(info), offset, data, bytes,
-                               info->writepage ? 0 : info->flags);
-    /* The kernel takes any success as the whole of a cached page's write. */
-    if (info->writepage && written >= 0 && (size_t)written < bytes)
-        written = -ENOSPC;
-    refresh_mode(req, node);
+    ssize_t written =
+        info->writepage
+            ? write_cached_pages(server_of(req), file_of(info), offset, data, bytes)
+            : fs_write(fs_of(req), &caller, file_of(info), offset, data, bytes, info->flags);
+    refresh_mode(req, fs_inode_of(file_of(info)));
     if (written < 0)
         fuse_reply_err(req, (int)-written);
     else
@@ -139,10 +184,11 @@ static void handle_fallocate(fuse_req_t req, fuse_ino_t node, int mode, off_t of
         refresh_attributes(req, node);
     else
         note_change(req, node);
-    refresh_mode(req, node);
+    refresh_mode(req, fs_inode_of(file_of(info)));
     fuse_reply_err(req, -err);
 }
 
+/* After ENOSYS the kernel takes every file for one without holes, which is always safe. */
 static void handle_lseek(fuse_req_t req, fuse_ino_t node UNUSED, off_t offset, int whence,
                          struct fuse_file_info *info)
 {

@@ -19,6 +19,12 @@ static bool has_group(const struct caller *caller, gid_t gid)
     return found;
 }
 
+static ssize_t peek(const struct caller *caller, struct inode *inode, uint64_t offset, void *buffer,
+                    size_t bytes)
+{
+    return peek_pages(server_of(caller->context), inode, offset, buffer, bytes);
+}
+
 struct caller caller_of(fuse_req_t req)
 {
     const struct fuse_ctx *context = fuse_req_ctx(req);
@@ -28,6 +34,7 @@ struct caller caller_of(fuse_req_t req)
         .umask = context->umask,
         .acts_as_root = server_of(req)->options->owners.fakes_root,
         .drops_setid = current_request()->drops_setid,
+        .peek = peek,
         .has_group = has_group,
         .context = req,
     };
@@ -36,8 +43,9 @@ struct caller caller_of(fuse_req_t req)
 struct fuse_entry_param entry_parameters(fuse_req_t req, const struct fs_entry *entry)
 {
     const struct options *options = server_of(req)->options;
+    pruner_note_lookup(server_of(req));
     return (struct fuse_entry_param){
-        .ino = (uintptr_t)entry->inode,
+        .ino = node_id_of(entry->inode),
         .generation = entry->generation,
         .attr = attributes_show(server_of(req), entry->inode),
         .attr_timeout = options->attr_timeout_s,
@@ -57,11 +65,10 @@ void reply_entry(fuse_req_t req, int err, const struct fs_entry *entry)
         fs_forget(fs, entry->inode, 1);
 }
 
-void refresh_mode(fuse_req_t req, fuse_ino_t node)
+void refresh_mode(fuse_req_t req, struct inode *inode)
 {
-    struct inode *inode = inode_of(req, node);
-    if (inode->has_lost_setid && atomic_exchange(&inode->has_lost_setid, false))
-        refresh_attributes(req, node);
+    if (fs_take_lost_setid(inode))
+        attributes_invalidate(server_of(req), inode);
 }
 
 static void handle_init(void *context, struct fuse_conn_info *connection)
@@ -71,7 +78,7 @@ static void handle_init(void *context, struct fuse_conn_info *connection)
     unsigned wanted = FUSE_CAP_ASYNC_READ | FUSE_CAP_ASYNC_DIO | FUSE_CAP_DONT_MASK |
                       FUSE_CAP_IOCTL_DIR | FUSE_CAP_READDIRPLUS | FUSE_CAP_READDIRPLUS_AUTO |
                       FUSE_CAP_CACHE_SYMLINKS;
-    /* With it the kernel checks permissions, whatever the mount says. */
+    /* With POSIX_ACL the kernel checks permissions, whatever the mount says. */
     if (!options->owners.fakes_root && !options->fs.ignores_acls)
         wanted |= FUSE_CAP_POSIX_ACL;
     if (options->fs.client_owns_times)
@@ -79,6 +86,8 @@ static void handle_init(void *context, struct fuse_conn_info *connection)
     connection->want = wanted & connection->capable;
     connection->max_background = MAX_BACKGROUND_REQUESTS;
     connection->max_read = options->max_read;
+    /* For the times that the kernel keeps itself, under writeback_cache. */
+    connection->time_gran = server->stores_whole_seconds ? NS_PER_S : 1;
     fuse_apply_conn_info_opts(options->connection, connection);
     /* libfuse's splicing skips our transports. An atomic O_TRUNC precedes the kernel's checks. */
     connection->want &= ~(FUSE_CAP_ATOMIC_O_TRUNC | FUSE_CAP_SPLICE_READ | FUSE_CAP_SPLICE_WRITE |

@@ -19,9 +19,12 @@ static inline struct fs *fs_of(fuse_req_t req)
     return server_of(req)->fs;
 }
 
+/* Never NULL for the node that the request is addressed to: server_dispatch() has checked that. */
 static inline struct inode *inode_of(fuse_req_t req, fuse_ino_t node)
 {
-    return server_inode(server_of(req), node);
+    const struct request *request = current_request();
+    return node == request->node && request->inode ? request->inode
+                                                   : server_inode(server_of(req), node);
 }
 
 static inline struct fs_file *file_of(const struct fuse_file_info *info)
@@ -44,4 +47,4 @@ struct fuse_entry_param entry_parameters(fuse_req_t req, const struct fs_entry *
 /* `entry` is used only if `err` is 0. */
 void reply_entry(fuse_req_t req, int err, const struct fs_entry *entry);
 /* Tells the kernel if set-id bits were cleared. */
-void refresh_mode(fuse_req_t req, fuse_ino_t node);
+void refresh_mode(fuse_req_t req, struct inode *inode);

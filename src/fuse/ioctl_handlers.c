@@ -1,9 +1,12 @@
 /* ioctls: those of aiosctl, the fast lane, lsattr, chattr and fstrim. */
-#include "fuse/control.h"
 #include "fuse/handlers.h"
+#include "options/control.h"
 
 #include <linux/fs.h>
 #include <unistd.h>
+
+#define CACHED_WRITES_QUIET_NS (20 * NS_PER_MS)
+#define CACHED_WRITES_PATIENCE_NS (10 * NS_PER_S)
 
 static void reply_filled(fuse_req_t req, int err, const void *reply, size_t bytes)
 {
@@ -20,14 +23,43 @@ static void reply_stats(fuse_req_t req, bool as_json)
     fuse_reply_ioctl(req, 0, reply.text, strlen(reply.text) + 1);
 }
 
+/* Before Linux 6.16 the syncfs() that came before this request has only queued its pages. */
+static void wait_for_cached_writes(const struct server *server)
+{
+    uint64_t deadline_ns = monotonic_ns() + CACHED_WRITES_PATIENCE_NS;
+    while (fs_client_may_hold_writes(server->fs) && monotonic_ns() < deadline_ns) {
+        uint64_t ended = server->cached_writes_ended;
+        fiber_sleep(CACHED_WRITES_QUIET_NS);
+        if (server->cached_writes_begun == ended)
+            return;
+    }
+}
+
 static void reply_synced(fuse_req_t req)
 {
     struct stat space = {0};
     stat("/proc/self/ns/pid", &space);
-    struct control_daemon reply = {space.st_ino, getpid(), -fs_sync(fs_of(req))};
+    wait_for_cached_writes(server_of(req));
+    struct control_daemon reply = {space.st_ino, getpid(), -server_rest(server_of(req))};
     if (fs_has_lost_data(fs_of(req)))
         reply.sync_error = EIO;
     fuse_reply_ioctl(req, 0, &reply, sizeof(reply));
+}
+
+static void reply_outcome_file(fuse_req_t req)
+{
+    int fd = server_of(req)->outcome_fd;
+    struct stat status = {0};
+    char pid[16] = "";
+    bool exists = fstat(fd, &status) == 0 && readlink("/proc/self", pid, sizeof(pid) - 1) > 0;
+    struct control_outcome_file reply = {status.st_ino, (int32_t)strtol(pid, NULL, 10), fd};
+    reply_filled(req, exists ? 0 : -ENOENT, &reply, sizeof(reply));
+}
+
+static void reply_why_read_only(fuse_req_t req)
+{
+    struct reason reason = remount_outcome(server_of(req));
+    fuse_reply_ioctl(req, 0, reason.text, strlen(reason.text) + 1);
 }
 
 static bool is_from_our_master(fuse_req_t req)
@@ -46,21 +78,38 @@ static void trim(fuse_req_t req, struct fstrim_range range)
     reply_filled(req, err, &range, sizeof(range));
 }
 
+static void remount(fuse_req_t req, struct control_remount message)
+{
+    if (!is_from_our_master(req)) {
+        fuse_reply_err(req, EPERM);
+        return;
+    }
+    message.text[sizeof(message.text) - 1] = '\0';
+    struct reason refusal = reconfigure_options(server_of(req), message.text, message.only_checks);
+    memcpy(message.text, refusal.text, sizeof(refusal.text));
+    fuse_reply_ioctl(req, 0, &message, sizeof(message));
+}
+
 static void handle_control(fuse_req_t req, unsigned command)
 {
     if (!is_from_our_master(req))
         fuse_reply_err(req, EPERM);
     else if (command == CONTROL_SYNC)
         reply_synced(req);
+    else if (command == CONTROL_OUTCOME_FILE)
+        reply_outcome_file(req);
+    else if (command == CONTROL_WHY_READ_ONLY)
+        reply_why_read_only(req);
     else
         reply_stats(req, command == CONTROL_STATS_JSON);
 }
 
 /* The kernel says which open file this came through, and that is the client's proof. */
-static void issue_pass(fuse_req_t req, struct fs_file *file)
+static void issue_token(fuse_req_t req, struct fs_file *file)
 {
-    struct lane_pass pass;
-    reply_filled(req, lanes_issue_pass(server_of(req)->lanes, file, &pass), &pass, sizeof(pass));
+    struct lane_token token;
+    reply_filled(req, lanes_issue_token(server_of(req)->lanes, file, &token), &token,
+                 sizeof(token));
 }
 
 static void join_lane(fuse_req_t req, struct lane_join join)
@@ -116,17 +165,21 @@ static void handle_ioctl(fuse_req_t req, fuse_ino_t node, unsigned command, void
                          size_t input_bytes, size_t output_bytes UNUSED)
 {
     struct inode *inode = inode_of(req, node);
-    if (command == CONTROL_SYNC || command == CONTROL_STATS_TEXT || command == CONTROL_STATS_JSON)
+    if (command == CONTROL_SYNC || command == CONTROL_OUTCOME_FILE ||
+        command == CONTROL_WHY_READ_ONLY || command == CONTROL_STATS_TEXT ||
+        command == CONTROL_STATS_JSON)
         handle_control(req, command);
-    else if (command == LANE_GET_PASS && S_ISREG(inode->type))
-        issue_pass(req, file_of(info));
-    else if (command == LANE_JOIN && S_ISREG(inode->type) &&
+    else if (command == CONTROL_REMOUNT && input_bytes >= sizeof(struct control_remount))
+        remount(req, *(const struct control_remount *)input);
+    else if (command == LANE_GET_TOKEN && S_ISREG(fs_inode_type(inode)))
+        issue_token(req, file_of(info));
+    else if (command == LANE_JOIN && S_ISREG(fs_inode_type(inode)) &&
              input_bytes >= sizeof(struct lane_join))
         join_lane(req, *(const struct lane_join *)input);
     else if (command == FS_IOC_GETFLAGS)
         fuse_reply_ioctl(req, 0, &(uint32_t){fs_get_flags(inode)}, sizeof(uint32_t));
     else if (command == FS_IOC_GETVERSION)
-        fuse_reply_ioctl(req, 0, &inode->record.generation, sizeof(uint32_t));
+        fuse_reply_ioctl(req, 0, &(uint32_t){fs_inode_generation(inode)}, sizeof(uint32_t));
     else if (command == FS_IOC_FSGETXATTR)
         reply_extended(req, fs_get_flags(inode));
     else if (command == FS_IOC_SETFLAGS && input_bytes >= sizeof(uint32_t))

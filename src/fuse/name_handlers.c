@@ -1,4 +1,5 @@
 /* Requests on directories and the names in them. */
+#include "format/dir_leaf.h"
 #include "fuse/handlers.h"
 
 #include <stdio.h>
@@ -32,7 +33,7 @@ static void make_node(fuse_req_t req, fuse_ino_t parent, const struct new_node *
 {
     struct caller caller = caller_of(req);
     struct fs_entry entry;
-    int err = fs_create(fs_of(req), &caller, inode_of(req, parent), node, &entry);
+    int err = replacement_create(server_of(req), &caller, inode_of(req, parent), node, &entry);
     note_change(req, parent);
     reply_entry(req, err, &entry);
 }
@@ -55,17 +56,21 @@ static void handle_symlink(fuse_req_t req, const char *target, fuse_ino_t parent
 
 static void handle_link(fuse_req_t req, fuse_ino_t node, fuse_ino_t parent, const char *name)
 {
+    if (!inode_of(req, node)) {
+        fuse_reply_err(req, ESTALE);
+        return;
+    }
     struct caller caller = caller_of(req);
     struct fs_entry entry;
-    int err =
-        fs_link(fs_of(req), &caller, inode_of(req, node), inode_of(req, parent), name, &entry);
+    int err = replacement_link(server_of(req), &caller, inode_of(req, node), inode_of(req, parent),
+                               name, &entry);
     note_change(req, parent);
     reply_entry(req, err, &entry);
 }
 
 static void handle_unlink(fuse_req_t req, fuse_ino_t parent, const char *name)
 {
-    int err = fs_unlink(fs_of(req), inode_of(req, parent), name);
+    int err = replacement_unlink(server_of(req), inode_of(req, parent), name);
     note_change(req, parent);
     fuse_reply_err(req, -err);
 }
@@ -93,7 +98,11 @@ static void handle_rename(fuse_req_t req, fuse_ino_t parent, const char *name,
     struct caller caller = caller_of(req);
     struct rename rename = {inode_of(req, parent), name, inode_of(req, new_parent), new_name,
                             flags};
-    int err = fs_rename(fs_of(req), &caller, &rename);
+    if (!rename.to_dir) {
+        fuse_reply_err(req, ESTALE);
+        return;
+    }
+    int err = replacement_rename(server_of(req), &caller, &rename);
     note_change(req, parent);
     note_change(req, new_parent);
     if (!err)

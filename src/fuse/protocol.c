@@ -2,14 +2,18 @@
 #include "base/sanitizers.h"
 #include "fuse/attribute_cache.h"
 
+#include <fcntl.h>
+#include <linux/fs.h>
 #include <linux/fuse.h>
 #include <sys/sysmacros.h>
 #include <unistd.h>
 
 /* Newer than Debian 12's headers. */
-#define FLAG_DIRECT_IO_ALLOW_MMAP (UINT64_C(1) << 36)
 #define FLAG_OVER_IO_URING (UINT64_C(1) << 41)
+#define FLAG_SYNCFS (UINT64_C(1) << 44)
 #define OPCODE_STATX 52
+#define MINOR_WITH_FUSEBLK_SYNCFS 45     /* Linux 6.18 */
+#define MINOR_WITH_COHERENT_DIRECT_IO 46 /* Linux 7.3 */
 
 struct statx_reply {
     uint64_t valid_s;
@@ -20,7 +24,7 @@ struct statx_reply {
 
 #define FLAGS_TO_ADD                                                                               \
     (FUSE_PARALLEL_DIROPS | FUSE_HANDLE_KILLPRIV_V2 | FUSE_SETXATTR_EXT | FUSE_INIT_EXT |          \
-     FLAG_DIRECT_IO_ALLOW_MMAP)
+     FLAG_SYNCFS)
 
 static void note_offer(struct server *server, const struct fuse_init_in *offer)
 {
@@ -31,6 +35,11 @@ static void note_offer(struct server *server, const struct fuse_init_in *offer)
     uint64_t offered = join_halves(offer->flags, offer->flags & FUSE_INIT_EXT ? offer->flags2 : 0);
     server->added_flags = wanted & offered;
     server->uses_ring = server->added_flags & FLAG_OVER_IO_URING;
+    /* A kernel that owns the times does not move them for a write that bypasses its cache. */
+    server->can_bypass_cache =
+        offer->minor >= MINOR_WITH_COHERENT_DIRECT_IO && !server->options->fs.client_owns_times;
+    server->options->fs.client_forwards_syncs =
+        server->is_fuseblk && offer->minor >= MINOR_WITH_FUSEBLK_SYNCFS;
 }
 
 static void add_flags(const struct server *server, struct fuse_init_out *reply)
@@ -51,10 +60,11 @@ static void shorten_setxattr(uint8_t **message, size_t *bytes)
 }
 
 /* Requests are short and cannot be undone. ENOSYS tells the kernel to send no more interrupts. */
-static void decline_interrupts(const struct server *server, uint64_t unique)
+static void decline_interrupts(const struct request *request)
 {
-    struct fuse_out_header reply = {.len = sizeof(reply), .error = -ENOSYS, .unique = unique};
-    writev(server->fuse_fd, &(struct iovec){&reply, sizeof(reply)}, 1);
+    struct fuse_out_header reply = {
+        .len = sizeof(reply), .error = -ENOSYS, .unique = request->unique};
+    writev(request->endpoint->fuse_fd, &(struct iovec){&reply, sizeof(reply)}, 1);
 }
 
 static struct statx_timestamp statx_time(struct timespec time)
@@ -62,10 +72,11 @@ static struct statx_timestamp statx_time(struct timespec time)
     return (struct statx_timestamp){.tv_sec = time.tv_sec, .tv_nsec = time.tv_nsec};
 }
 
-static struct statx statx_of(const struct server *server, struct inode *inode)
+static struct statx statx_of(struct server *server, struct inode *inode)
 {
     struct stat plain = attributes_show(server, inode);
-    bool has_birth = inode->record.birth.tv_nsec != UTIME_OMIT;
+    struct timespec birth = fs_birth_time(inode);
+    bool has_birth = birth.tv_nsec != UTIME_OMIT;
     return (struct statx){
         .stx_mask = STATX_BASIC_STATS | (has_birth ? STATX_BTIME : 0),
         .stx_blksize = plain.st_blksize,
@@ -77,7 +88,7 @@ static struct statx statx_of(const struct server *server, struct inode *inode)
         .stx_size = plain.st_size,
         .stx_blocks = plain.st_blocks,
         .stx_atime = statx_time(plain.st_atim),
-        .stx_btime = statx_time(has_birth ? inode->record.birth : (struct timespec){0}),
+        .stx_btime = statx_time(has_birth ? birth : (struct timespec){0}),
         .stx_ctime = statx_time(plain.st_ctim),
         .stx_mtime = statx_time(plain.st_mtim),
         .stx_rdev_major = major(plain.st_rdev),
@@ -86,9 +97,9 @@ static struct statx statx_of(const struct server *server, struct inode *inode)
 }
 
 /* The kernel sends this in place of GETATTR when a program asks for the birth time. */
-static void answer_statx(struct server *server, const struct fuse_in_header *request)
+static void answer_statx(struct server *server, const struct request *request)
 {
-    struct statx_reply reply = {.status = statx_of(server, server_inode(server, request->nodeid))};
+    struct statx_reply reply = {.status = statx_of(server, request->inode)};
     /* The option has no upper limit. */
     double valid_s = server->options->attr_timeout_s;
     if (valid_s > UINT32_MAX)
@@ -97,7 +108,31 @@ static void answer_statx(struct server *server, const struct fuse_in_header *req
     reply.valid_ns = (uint32_t)((valid_s - (double)reply.valid_s) * NS_PER_S);
     struct fuse_out_header header = {sizeof(header) + sizeof(reply), 0, request->unique};
     struct iovec pieces[] = {{&header, sizeof(header)}, {&reply, sizeof(reply)}};
-    PROTOCOL_IO.writev(server->fuse_fd, pieces, ARRAY_LEN(pieces), server);
+    PROTOCOL_IO.writev(request->endpoint->fuse_fd, pieces, ARRAY_LEN(pieces), server);
+}
+
+void protocol_answer(struct server *server, int error)
+{
+    struct fuse_out_header header = {sizeof(header), error, current_request()->unique};
+    PROTOCOL_IO.writev(current_request()->endpoint->fuse_fd,
+                       &(struct iovec){&header, sizeof(header)}, 1, server);
+}
+
+/*
+ * The busiest requests have an open file, and so skip the inode table. Some others have no reply.
+ */
+static bool needs_inode(const struct fuse_in_header *header)
+{
+    switch (header->opcode) {
+    case FUSE_READ:
+    case FUSE_WRITE:
+    case FUSE_FSYNC:
+    case FUSE_FORGET:
+    case FUSE_NOTIFY_REPLY:
+        return false;
+    default:
+        return header->nodeid != 0;
+    }
 }
 
 bool protocol_prepare(struct server *server, uint8_t **message, size_t *bytes,
@@ -108,16 +143,33 @@ bool protocol_prepare(struct server *server, uint8_t **message, size_t *bytes,
     request->unique = header->unique;
     request->opcode = header->opcode;
     request->thread = header->pid;
+    request->node = header->nodeid;
+    if (needs_inode(header) && !(request->inode = server_inode(server, header->nodeid))) {
+        protocol_answer(server, -ESTALE);
+        return false;
+    }
     bool kernel_says = server->added_flags & FUSE_HANDLE_KILLPRIV_V2;
     switch (header->opcode) {
     case FUSE_INIT:
         note_offer(server, body);
         break;
     case FUSE_INTERRUPT:
-        decline_interrupts(server, header->unique);
+        decline_interrupts(request);
         return false;
     case OPCODE_STATX:
-        answer_statx(server, header);
+        answer_statx(server, request);
+        return false;
+    case FUSE_SYNCFS:
+        protocol_answer(server, server_sync(server));
+        return false;
+    case FUSE_NOTIFY_REPLY:
+        peek_take_answer(server, *message);
+        /* The kernel wants no reply, but only a reply gives a ring's entry back. */
+        if (request->entry)
+            protocol_answer(server, 0);
+        return false;
+    case FUSE_DESTROY:
+        server_hold_unmount(server);
         return false;
     case FUSE_TMPFILE:
         request->is_tmpfile = true;
@@ -131,7 +183,7 @@ bool protocol_prepare(struct server *server, uint8_t **message, size_t *bytes,
         request->drops_setid = ((struct fuse_setattr_in *)body)->valid & FATTR_KILL_SUIDGID;
         break;
     case FUSE_FALLOCATE:
-        /* The kernel leaves this to us as well, but has no flag for it. */
+        /* The kernel leaves set-id bits to us here too, but has no flag for that. */
         request->drops_setid = kernel_says && header->uid != 0;
         break;
     case FUSE_SETXATTR:
@@ -156,10 +208,48 @@ pid_t protocol_sender(const uint8_t *message)
     return (pid_t)((const struct fuse_in_header *)message)->pid;
 }
 
-size_t protocol_write_bytes(const uint8_t *message)
+bool protocol_begins_change(const uint8_t *message)
 {
     const struct fuse_in_header *header = (const struct fuse_in_header *)message;
-    return header->opcode == FUSE_WRITE ? ((const struct fuse_write_in *)(header + 1))->size : 0;
+    switch (header->opcode) {
+    case FUSE_CREATE:
+    case FUSE_TMPFILE:
+    case FUSE_MKNOD:
+    case FUSE_MKDIR:
+    case FUSE_SYMLINK:
+    case FUSE_LINK:
+    case FUSE_RENAME:
+    case FUSE_RENAME2:
+    case FUSE_UNLINK:
+    case FUSE_RMDIR:
+    case FUSE_SETATTR:
+    case FUSE_SETXATTR:
+    case FUSE_REMOVEXATTR:
+        return true;
+    case FUSE_OPEN:
+        return (((const struct fuse_open_in *)(header + 1))->flags & O_ACCMODE) != O_RDONLY;
+    case FUSE_IOCTL: {
+        uint32_t command = ((const struct fuse_ioctl_in *)(header + 1))->cmd;
+        return command == FS_IOC_SETFLAGS || command == FS_IOC_FSSETXATTR || command == FITRIM;
+    }
+    default:
+        return false;
+    }
+}
+
+size_t protocol_reply_bytes(const uint8_t *message)
+{
+    const struct fuse_in_header *header = (const struct fuse_in_header *)message;
+    bool reads = header->opcode == FUSE_READ || header->opcode == FUSE_READDIR ||
+                 header->opcode == FUSE_READDIRPLUS;
+    return reads ? ((const struct fuse_read_in *)(header + 1))->size : 0;
+}
+
+bool protocol_is_direct_write(const uint8_t *message)
+{
+    const struct fuse_in_header *header = (const struct fuse_in_header *)message;
+    return header->opcode == FUSE_WRITE &&
+           (((const struct fuse_write_in *)(header + 1))->flags & O_DIRECT);
 }
 
 static ssize_t send_message(int fd, struct iovec *pieces, int count, void *context)
@@ -167,6 +257,9 @@ static ssize_t send_message(int fd, struct iovec *pieces, int count, void *conte
     const struct fuse_out_header *header = pieces[0].iov_base;
     struct request *request = fiber_self() ? current_request() : NULL;
     bool is_reply = request && header->unique == request->unique;
+    /* The other sessions only have to hear of INIT. */
+    if (is_reply && request->opcode == FUSE_INIT && request->endpoint->worker->index > 0)
+        return header->len;
     if (is_reply && request->opcode == FUSE_INIT && count == 2 &&
         pieces[1].iov_len >= sizeof(struct fuse_init_out))
         add_flags(context, pieces[1].iov_base);
@@ -177,7 +270,7 @@ static ssize_t send_message(int fd, struct iovec *pieces, int count, void *conte
     return header->len;
 }
 
-/* libfuse insists on one, though only our transports read. */
+/* libfuse insists on a read function, though only our transports read. */
 static ssize_t receive_message(int fd, void *buffer, size_t bytes, void *context UNUSED)
 {
     return read(fd, buffer, bytes);

@@ -26,12 +26,14 @@ static void put_setup(struct report *report, const struct server *server)
     report_value(report, "pid", "%d", getpid());
     report_string(report, "backend", server->device->backend->name);
     report_string(report, "transport",
-                  TRANSPORT_WORDS[server->uses_ring ? TRANSPORT_URING : TRANSPORT_DEV]);
-    report_string(report, "poll", POLL_WORDS[options->sched.poll]);
-    report_string(report, "commit_mode", COMMIT_MODE_WORDS[options->fs.commit_mode]);
-    report_string(report, "data", DATA_MODE_WORDS[options->fs.data_mode]);
-    report_string(report, "lane", LANE_WORDS[options->lane]);
+                  TRANSPORT_NAMES[server->uses_ring ? TRANSPORT_URING : TRANSPORT_DEV]);
+    report_string(report, "poll", POLL_NAMES[options->sched.poll]);
+    report_string(report, "commit_mode", COMMIT_MODE_NAMES[options->fs.commit_mode]);
+    report_string(report, "data", DATA_MODE_NAMES[options->fs.data_mode]);
+    report_string(report, "lane", LANE_NAMES[options->lane]);
     report_value(report, "workers", "%u", options->sched.workers);
+    report_value(report, "cache_bytes", "%" PRIu64, options->fs.cache.bytes);
+    report_value(report, "inodes", "%zu", fs_inodes_in_memory(server->fs));
     report_flag(report, "io_uring", server->sched->ring_error == 0);
     report_flag(report, "fixed_buffers", server->device->use_fixed_buffers);
     report_flag(report, "read_only", fs_is_read_only(server->fs));

@@ -2,128 +2,152 @@
  * Requests from /dev/fuse. Worker 0 always listens. If all did, each request would wake them all,
  * so a worker listens only from when the one before it falls behind until it next goes to sleep.
  */
-#include "base/counters.h"
 #include "base/log.h"
-#include "fuse/pipes.h"
 #include "fuse/server.h"
 
+#include <linux/fuse.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #define BUFFER_BYTES (MAX_WRITE_BYTES + REQUEST_HEADROOM_BYTES)
+/* A request starts so far into a buffer that the data of a WRITE is aligned. */
+#define LEAD_BYTES                                                                                 \
+    (PAYLOAD_ALIGNMENT - sizeof(struct fuse_in_header) - sizeof(struct fuse_write_in))
 /* Up to here a request is copied out, so that one which waits does not pin a whole buffer. */
 #define SMALL_REQUEST_BYTES (20 * KIB)
-/* How long after a write that was passed on the next is expected. */
-#define BULK_PAUSE_NS (20 * NS_PER_MS)
+#define MAX_SPARE_BYTES (4 * MIB)
 
 enum {
     MAX_REQUESTS = 256,
-    SPARE_BUFFERS = 4,
     /* Requests from different clients, found back to back, before help is called. */
     BACKLOG_FOR_HELP = 8,
+    REQUESTS_PER_TURN = 16,
     QUIET_TURNS = 64,
     TURNS_BETWEEN_QUIET_LOOKS = 16,
 };
 
+/* At the start of the memory that holds its request. */
 struct message {
     struct dev_listener *listener;
+    uint8_t *data;
     size_t bytes;
-    struct request_pipe *pipe; /* if not NULL, it holds all after SMALL_REQUEST_BYTES */
-    _Alignas(16) uint8_t data[];
+    size_t resident_bytes; /* of a buffer: the most that it has held. 0 for a copy. */
+    size_t held_bytes;     /* as counted in the endpoint */
+    SLIST_ENTRY(message) spare_link;
 };
 
 struct dev_listener {
     struct poller poller;
-    struct station *station;
+    struct endpoint *endpoint;
     atomic_bool is_listening;
+    atomic_bool is_full; /* so the next worker must go on listening, even asleep */
     struct ring_op readable;
     bool is_armed;
     bool has_ended;
     unsigned backlog;
     unsigned turns_since_request;
     pid_t last_sender;
-    struct message *spares[SPARE_BUFFERS];
-    unsigned spare_count;
-    uint64_t expects_bulk_until_ns;
-    struct request_pipes pipes;
+    SLIST_HEAD(, message) spares; /* the first takes the next request */
+    size_t spare_bytes;
 };
 
-static int dispatch(void *argument)
+static void add_spare(struct dev_listener *listener, struct message *buffer)
 {
-    struct message *message = argument;
-    if (message->pipe)
-        pipe_take_rest(message->pipe, message->data + SMALL_REQUEST_BYTES);
-    server_dispatch(message->listener->station, message->data, message->bytes, NULL);
-    return 0;
+    SLIST_INSERT_HEAD(&listener->spares, buffer, spare_link);
+    listener->spare_bytes += buffer->resident_bytes;
 }
 
-/* If this CPU fell idle, the syncing program would be woken on it, and wait behind the writer. */
-static int dispatch_and_stay_awake(void *message)
+static struct message *take_spare(struct dev_listener *listener)
 {
-    worker_stay_awake();
-    dispatch(message);
-    worker_stay_awake();
-    return 0;
+    struct message *buffer = SLIST_FIRST(&listener->spares);
+    SLIST_REMOVE_HEAD(&listener->spares, spare_link);
+    listener->spare_bytes -= buffer->resident_bytes;
+    return buffer;
 }
 
-/*
- * Worker 0 is the one that hears the next fsync. A bulk write would keep it busy, and the reply
- * would draw the writer to its CPU.
- */
-static bool should_pass_on(const struct message *message)
+/* Not from the heap, which would keep what a burst has used. */
+static struct message *map_buffer(void)
 {
-    const struct station *station = message->listener->station;
-    const struct server *server = station->server;
-    return station->worker->index == 0 && server->options->sched.workers > 1 &&
-           fs_write_would_delay_syncs(server->fs, protocol_write_bytes(message->data));
+    struct message *buffer = must_map(LEAD_BYTES + BUFFER_BYTES);
+    *buffer = (struct message){.data = (uint8_t *)buffer + LEAD_BYTES,
+                               .resident_bytes = PAYLOAD_ALIGNMENT};
+    return buffer;
+}
+
+static void unmap_buffer(struct message *buffer)
+{
+    munmap(buffer, LEAD_BYTES + BUFFER_BYTES);
+}
+
+static struct message *copy_out(const struct message *buffer)
+{
+    bool must_align = protocol_is_direct_write(buffer->data);
+    size_t lead = must_align ? LEAD_BYTES : round_up(sizeof(*buffer), _Alignof(max_align_t));
+    struct message *copy = must_align ? must_alloc_aligned(PAYLOAD_ALIGNMENT, lead + buffer->bytes)
+                                      : must_alloc(lead + buffer->bytes);
+    *copy = (struct message){.data = memcpy((uint8_t *)copy + lead, buffer->data, buffer->bytes),
+                             .bytes = buffer->bytes};
+    return copy;
+}
+
+static bool has_room(const struct dev_listener *listener)
+{
+    return listener->endpoint->requests < MAX_REQUESTS && endpoint_has_room(listener->endpoint);
 }
 
 static void serve(void *argument)
 {
     struct message *message = argument;
     struct dev_listener *listener = message->listener;
-    if (should_pass_on(message)) {
-        struct sched *sched = listener->station->server->sched;
-        COUNT(fuse_passed_on_writes, 1);
-        COUNT(fuse_piped_writes, message->pipe != NULL);
-        sched_call(sched, sched_background_worker(sched)->index, dispatch_and_stay_awake, message);
-        listener->expects_bulk_until_ns = monotonic_ns() + BULK_PAUSE_NS;
-    } else {
-        dispatch(message);
-    }
-    if (message->bytes > SMALL_REQUEST_BYTES && listener->spare_count < SPARE_BUFFERS)
-        listener->spares[listener->spare_count++] = message;
-    else
+    server_dispatch(listener->endpoint, message->data, message->bytes, NULL);
+    listener->endpoint->request_bytes -= message->held_bytes;
+    if (message->resident_bytes == 0)
         free(message);
-    listener->station->requests--;
+    else if (listener->spare_bytes < MAX_SPARE_BYTES)
+        add_spare(listener, message);
+    else
+        unmap_buffer(message);
+    listener->endpoint->requests--;
+    if (listener->is_full)
+        listener->is_full = !has_room(listener);
 }
 
 static void call_for_help(struct dev_listener *listener)
 {
-    struct station *next = listener->station + 1;
-    struct server *server = listener->station->server;
+    struct endpoint *next = listener->endpoint + 1;
+    struct server *server = listener->endpoint->server;
     listener->backlog = 0;
-    if (next < server->stations + server->options->sched.workers && !server->uses_ring &&
+    if (next < server->endpoints + server->options->sched.workers && !server->uses_ring &&
         !atomic_exchange(&next->listener->is_listening, true))
         worker_nudge(next->worker);
 }
 
 static void start_request(struct dev_listener *listener, size_t bytes)
 {
-    struct message *message = listener->spares[listener->spare_count - 1];
-    if (bytes > SMALL_REQUEST_BYTES)
-        listener->spare_count--;
-    else
-        message = memcpy(must_alloc(sizeof(*message) + bytes), message, sizeof(*message) + bytes);
-    message->listener = listener;
+    struct message *message = SLIST_FIRST(&listener->spares);
     message->bytes = bytes;
+    if (bytes > SMALL_REQUEST_BYTES) {
+        take_spare(listener);
+        message->resident_bytes = max_u64(message->resident_bytes, bytes);
+    } else {
+        message = copy_out(message);
+    }
+    message->listener = listener;
+    message->held_bytes =
+        max_u64(message->resident_bytes, bytes) + protocol_reply_bytes(message->data);
+    listener->endpoint->request_bytes += message->held_bytes;
+    listener->endpoint->requests++;
+
+    if (!has_room(listener))
+        listener->is_full = true;
 
     pid_t sender = protocol_sender(message->data);
-    if (sender != listener->last_sender && ++listener->backlog == BACKLOG_FOR_HELP)
+    if ((sender != listener->last_sender && ++listener->backlog == BACKLOG_FOR_HELP) ||
+        listener->is_full)
         call_for_help(listener);
     listener->last_sender = sender;
     listener->turns_since_request = 0;
-    listener->station->requests++;
-    fiber_spawn(listener->station->worker, "a request", serve, message);
+    fiber_spawn(listener->endpoint->worker, "a request", serve, message);
 }
 
 static void became_readable(struct ring_op *op, int result UNUSED)
@@ -133,8 +157,7 @@ static void became_readable(struct ring_op *op, int result UNUSED)
 
 static bool can_take_requests(const struct dev_listener *listener)
 {
-    return listener->is_listening && !listener->has_ended &&
-           listener->station->requests < MAX_REQUESTS;
+    return listener->is_listening && !listener->has_ended && has_room(listener);
 }
 
 static void arm(struct dev_listener *listener)
@@ -142,49 +165,30 @@ static void arm(struct dev_listener *listener)
     if (listener->is_armed || !can_take_requests(listener))
         return;
     listener->is_armed = true;
-    struct station *station = listener->station;
-    ring_watch(&station->worker->ring, station->server->fuse_fd, &listener->readable);
+    struct endpoint *endpoint = listener->endpoint;
+    ring_watch(&endpoint->worker->ring, endpoint->fuse_fd, &listener->readable);
 }
 
 /* While all the work comes by lane, each look here only delays it. */
 static bool gives_way_to_lanes(struct dev_listener *listener)
 {
-    struct poller *lanes = listener->station->worker->pollers[POLLER_LANES];
     unsigned turns = ++listener->turns_since_request;
-    return turns > QUIET_TURNS && turns % TURNS_BETWEEN_QUIET_LOOKS != 0 && lanes &&
-           lanes->is_hot(lanes);
+    return turns > QUIET_TURNS && turns % TURNS_BETWEEN_QUIET_LOOKS != 0 &&
+           lanes_are_watched_here(listener->endpoint->server->lanes);
 }
 
-/* Like read(). While writes are being passed on, it spares the listener their copying. */
-static ssize_t fetch(struct dev_listener *listener, struct message *message)
+static bool take_request(struct dev_listener *listener)
 {
-    bool expects_bulk = monotonic_ns() < listener->expects_bulk_until_ns;
-    struct request_pipe *pipe = expects_bulk ? pipes_find_empty(&listener->pipes) : NULL;
-    message->pipe = NULL;
-    if (pipe) {
-        ssize_t bytes = pipe_fetch(&listener->pipes, pipe, message->data, SMALL_REQUEST_BYTES);
-        if (bytes > (ssize_t)SMALL_REQUEST_BYTES)
-            message->pipe = pipe;
-        /* After any other error read() has the last word, since a sandbox may forbid splice(). */
-        if (bytes > 0 || errno == EAGAIN)
-            return bytes;
-    }
-    return read(listener->station->server->fuse_fd, message->data, BUFFER_BYTES);
-}
-
-static bool poll_device(struct poller *poller)
-{
-    struct dev_listener *listener = CONTAINER_OF(poller, struct dev_listener, poller);
-    struct server *server = listener->station->server;
+    struct server *server = listener->endpoint->server;
     /* Beside the ring, only FORGETs come this way: not worth a system call on every turn. */
     if (!can_take_requests(listener) || (server->uses_ring && listener->is_armed) ||
         gives_way_to_lanes(listener))
         return false;
-    if (listener->spare_count == 0)
-        listener->spares[listener->spare_count++] =
-            must_alloc(sizeof(struct message) + BUFFER_BYTES);
+    if (SLIST_EMPTY(&listener->spares))
+        add_spare(listener, map_buffer());
 
-    ssize_t bytes = fetch(listener, listener->spares[listener->spare_count - 1]);
+    ssize_t bytes =
+        read(listener->endpoint->fuse_fd, SLIST_FIRST(&listener->spares)->data, BUFFER_BYTES);
     if (bytes > 0) {
         start_request(listener, bytes);
         return true;
@@ -201,41 +205,56 @@ static bool poll_device(struct poller *poller)
     return false;
 }
 
+/* While requests are in progress, more are likely to be waiting. A lone one is served at once. */
+static bool poll_device(struct poller *poller)
+{
+    struct dev_listener *listener = CONTAINER_OF(poller, struct dev_listener, poller);
+    unsigned most = listener->endpoint->requests > 0 ? REQUESTS_PER_TURN : 1;
+    unsigned taken = 0;
+    while (taken < most && take_request(listener))
+        taken++;
+    return taken > 0;
+}
+
 static bool is_hot(struct poller *poller)
 {
     struct dev_listener *listener = CONTAINER_OF(poller, struct dev_listener, poller);
-    return can_take_requests(listener) && !listener->station->server->uses_ring;
+    return can_take_requests(listener) && !listener->endpoint->server->uses_ring;
 }
 
 static void before_sleep(struct poller *poller)
 {
     struct dev_listener *listener = CONTAINER_OF(poller, struct dev_listener, poller);
-    if (listener->station->worker->index == 0)
-        arm(listener);
-    else
+    struct endpoint *endpoint = listener->endpoint;
+    if (endpoint->worker->index > 0 && listener->is_listening) {
+        /* In this order, so that a call for help at this moment is not lost. */
         listener->is_listening = false;
+        if (endpoint[-1].listener->is_full)
+            listener->is_listening = true;
+    }
+    arm(listener);
 }
 
-void dev_listener_start(struct station *station)
+void dev_listener_start(struct endpoint *endpoint)
 {
-    struct dev_listener *listener = station->listener = must_alloc(sizeof(*listener));
+    struct dev_listener *listener = endpoint->listener = must_alloc(sizeof(*listener));
     *listener = (struct dev_listener){
-        .poller = {poll_device, is_hot, before_sleep},
-        .station = station,
-        .is_listening = station->worker->index == 0,
+        .poller = {.poll = poll_device, .is_hot = is_hot, .before_sleep = before_sleep},
+        .endpoint = endpoint,
+        .is_listening = endpoint->worker->index == 0,
         .readable.done = became_readable,
-        .pipes = {.fuse_fd = station->server->fuse_fd,
-                  .max_write_bytes = station->server->max_write_bytes},
     };
-    station->worker->pollers[POLLER_FUSE] = &listener->poller;
+    worker_add_poller(&listener->poller);
+}
+
+void dev_listener_stop(struct dev_listener *listener)
+{
+    worker_remove_poller(&listener->poller);
 }
 
 void dev_listener_destroy(struct dev_listener *listener)
 {
-    if (!listener)
-        return;
-    for (unsigned i = 0; i < listener->spare_count; i++)
-        free(listener->spares[i]);
-    pipes_close(&listener->pipes);
+    while (listener && !SLIST_EMPTY(&listener->spares))
+        unmap_buffer(take_spare(listener));
     free(listener);
 }

@@ -22,9 +22,9 @@ int contents_read(struct inode *inode, uint32_t lblk, const struct buffer_type *
 }
 
 int contents_add(struct handle *handle, struct inode *inode, uint32_t lblk, enum block_kind kind,
-                 enum space_class reach, struct page **buffer)
+                 enum space_class space_class, struct page **buffer)
 {
-    struct fill fill = {FILL_WRITTEN, lblk, 1, min_u64(lblk, MAX_GROWING_ROOM), reach};
+    struct fill fill = {FILL_WRITTEN, lblk, 1, min_u64(lblk, MAX_GROWING_ROOM), space_class};
     struct extent done;
     int err = map_fill(handle, &inode->map, &fill, &done);
     if (!err)
@@ -33,14 +33,14 @@ int contents_add(struct handle *handle, struct inode *inode, uint32_t lblk, enum
 }
 
 int symlink_write(struct handle *handle, struct inode *inode, const char *target,
-                  enum space_class reach)
+                  enum space_class space_class)
 {
     if (inode->map.kind == MAP_NONE) {
         memcpy(inode->record.root, target, inode->size);
         return 0;
     }
     struct page *buffer;
-    int err = contents_add(handle, inode, 0, KIND_SYMLINK, reach, &buffer);
+    int err = contents_add(handle, inode, 0, KIND_SYMLINK, space_class, &buffer);
     if (err)
         return err;
     memcpy(buffer->data, target, inode->size);
@@ -49,7 +49,7 @@ int symlink_write(struct handle *handle, struct inode *inode, const char *target
     return 0;
 }
 
-/* It comes after its own length. */
+/* An encrypted target is stored after its 16-bit length. */
 static struct name encrypted_target(struct name stored)
 {
     size_t room = stored.length - min_u64(stored.length, sizeof(uint16_t));

@@ -10,10 +10,10 @@ int contents_read(struct inode *inode, uint32_t lblk, const struct buffer_type *
                   struct page **buffer);
 /* Allocates a block and returns it zeroed. The caller journals it, and stores the inode. */
 int contents_add(struct handle *handle, struct inode *inode, uint32_t lblk, enum block_kind kind,
-                 enum space_class reach, struct page **buffer);
+                 enum space_class space_class, struct page **buffer);
 
 /* For an inode that was created with the target's length as its size. */
 int symlink_write(struct handle *handle, struct inode *inode, const char *target,
-                  enum space_class reach);
+                  enum space_class space_class);
 /* A terminated copy, to free(). */
 int symlink_read(struct inode *inode, char **target);

@@ -1,50 +1,46 @@
-/* Giving back an inode's blocks, and the inode itself. */
+/* Giving back an inode's blocks, and an orphan itself. */
 #include "inode/orphan.h"
 #include "inode/xattr.h"
 
 #define FINAL_CREDITS (XATTR_CREDITS + ORPHAN_CREDITS + INODE_ALLOC_CREDITS)
 
-int inode_free_blocks(struct handle *handle, struct inode *inode, uint32_t first, uint32_t end)
+int inode_free_blocks(struct handle *handle, struct inode *inode, uint32_t *first, uint32_t end)
 {
     int err = 0;
-    while (!err && first < end) {
+    for (unsigned step = 0; !err && *first < end && step < STEPS_PER_TURN; step++) {
         err = inode_renew(handle, inode, MAP_STEP_CREDITS);
         if (!err)
-            err = map_free(handle, &inode->map, &first, end, !S_ISREG(inode->type));
+            err = map_free(handle, &inode->map, first, end, !S_ISREG(inode->type));
     }
     return err;
 }
 
-static int mark_deleted(struct handle *handle, struct inode *inode)
+static int free_all_blocks(struct inode *inode)
 {
-    struct inode_slot slot;
-    int err = inode_slot_open(inode, &slot);
-    if (err)
-        return err;
-    /* A smaller value would look like a link in the orphan list. */
-    ((struct ext2_inode *)slot.bytes)->i_dtime =
-        max_u64((uint32_t)wall_clock().tv_sec, inode->volume->geometry.inode_count);
-    inode_slot_close(handle, inode, &slot);
-    inode->record.disk_size = 0;
-    return inode_store(handle, inode);
+    int err = 0;
+    for (uint32_t next = 0; !err && next < LBLK_END; fiber_yield()) {
+        struct handle handle;
+        err = journal_start(inode->volume->journal, MAP_STEP_CREDITS * 2, &handle);
+        if (!err)
+            err = inode_store_and_stop(&handle, inode,
+                                       inode_free_blocks(&handle, inode, &next, LBLK_END));
+    }
+    return err;
 }
 
 int inode_delete(struct inode *inode)
 {
     struct handle handle;
-    int err = journal_start(inode->volume->journal, MAP_STEP_CREDITS * 2, &handle);
+    int err = inode->map.kind == MAP_NONE ? 0 : free_all_blocks(inode);
+    if (!err)
+        err = journal_start(inode->volume->journal, FINAL_CREDITS + INODE_STORE_CREDITS, &handle);
     if (err)
         return err;
-    if (inode->map.kind != MAP_NONE)
-        err = inode_free_blocks(&handle, inode, 0, LBLK_END);
-    if (!err)
-        err = inode_renew(&handle, inode, FINAL_CREDITS);
-    if (!err)
-        err = xattr_release_block(&handle, inode);
+    err = xattr_release_block(&handle, inode);
     if (!err)
         err = orphan_remove(&handle, inode);
     if (!err)
-        err = mark_deleted(&handle, inode);
+        err = inode_mark_deleted(&handle, inode);
     if (err)
         return inode_store_and_stop(&handle, inode, err);
 

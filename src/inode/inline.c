@@ -28,7 +28,7 @@ int inline_write(struct handle *handle, struct inode *inode, const uint8_t *cont
 {
     uint8_t *old_rest = NULL;
     struct xattr_change rest = {
-        .key = data_key(), .value = contents + INODE_ROOT_BYTES, .reach = SPACE_POOL};
+        .key = data_key(), .value = contents + INODE_ROOT_BYTES, .space_class = SPACE_POOL};
     inode->map.has_changed = handle->has_changes = true;
     int err = xattr_get(inode, rest.key, &old_rest, &rest.bytes);
     free(old_rest);
@@ -39,14 +39,15 @@ int inline_write(struct handle *handle, struct inode *inode, const uint8_t *cont
     return xattr_apply(handle, inode, &rest);
 }
 
-int inline_end(struct handle *handle, struct inode *inode, enum space_class reach, uint64_t *pblk)
+int inline_end(struct handle *handle, struct inode *inode, enum space_class space_class,
+               uint64_t *pblk)
 {
     struct inode_record before = inode->record;
     inode_start_map(inode);
     struct extent done = {0};
-    int err =
-        pblk ? map_fill(handle, &inode->map, &(struct fill){FILL_WRITTEN, 0, 1, 0, reach}, &done)
-             : 0;
+    int err = pblk ? map_fill(handle, &inode->map,
+                              &(struct fill){FILL_WRITTEN, 0, 1, 0, space_class}, &done)
+                   : 0;
     if (err) {
         map_reset(&inode->map, MAP_NONE);
         memcpy(inode->record.root, before.root, sizeof(before.root));
@@ -57,5 +58,5 @@ int inline_end(struct handle *handle, struct inode *inode, enum space_class reac
         *pblk = done.pblk;
     inode->map.has_changed = handle->has_changes = true;
     return xattr_apply(handle, inode,
-                       &(struct xattr_change){.key = data_key(), .reach = SPACE_POOL});
+                       &(struct xattr_change){.key = data_key(), .space_class = SPACE_POOL});
 }

@@ -22,4 +22,5 @@ int inline_write(struct handle *handle, struct inode *inode, const uint8_t *cont
  * Gives the inode a map. Unless `pblk` is NULL, that has a first block, which the caller puts into
  * the same transaction. With no space for it, nothing changes. The caller stores the inode.
  */
-int inline_end(struct handle *handle, struct inode *inode, enum space_class reach, uint64_t *pblk);
+int inline_end(struct handle *handle, struct inode *inode, enum space_class space_class,
+               uint64_t *pblk);

@@ -6,18 +6,11 @@
 static int set_link(struct handle *handle, struct volume *volume, struct inode *inode,
                     uint32_t next_ino)
 {
-    if (!inode) {
-        volume->super->s_last_orphan = next_ino;
-        superblock_seal(&volume->geometry, volume->super);
-        journal_dirty(handle, volume->super_buffer);
-        return 0;
-    }
-    struct inode_slot slot;
-    int err = inode_slot_open(inode, &slot);
-    if (err)
-        return err;
-    ((struct ext2_inode *)slot.bytes)->i_dtime = next_ino;
-    inode_slot_close(handle, inode, &slot);
+    if (inode)
+        return inode_set_deletion_time(handle, inode, next_ino);
+    volume->super->s_last_orphan = next_ino;
+    superblock_seal(&volume->geometry, volume->super);
+    journal_dirty(handle, volume->super_buffer);
     return 0;
 }
 
@@ -26,7 +19,7 @@ int orphan_add(struct handle *handle, struct inode *inode)
     struct volume *volume = inode->volume;
     int err = 0;
     lock_exclusive(&volume->super_lock, RANK_ORPHANS);
-    if (!inode->is_orphan &&
+    if (!inode->is_orphan && !inode_is_ghost(inode) &&
         !(err = set_link(handle, volume, inode, volume->super->s_last_orphan))) {
         set_link(handle, volume, NULL, inode->ino);
         TAILQ_INSERT_HEAD(&inode->table->orphans, inode, orphan_link);
@@ -59,7 +52,7 @@ int orphan_remove(struct handle *handle, struct inode *inode)
     return err;
 }
 
-/* The abort keeps it on the list on disk: a neighbour's removal would cut it out. */
+/* The abort keeps the inode on the list on disk: a neighbour's removal would cut it out. */
 void orphan_abandon(struct inode *inode)
 {
     if (!inode->is_orphan)
@@ -68,6 +61,14 @@ void orphan_abandon(struct inode *inode)
     lock_exclusive(&inode->volume->super_lock, RANK_ORPHANS);
     leave_list(inode);
     unlock(&inode->volume->super_lock, RANK_ORPHANS);
+}
+
+bool orphans_exist(struct inode_table *table)
+{
+    lock_shared(&table->volume->super_lock, RANK_ORPHANS);
+    bool exist = !TAILQ_EMPTY(&table->orphans);
+    unlock(&table->volume->super_lock, RANK_ORPHANS);
+    return exist;
 }
 
 static int get_orphan(struct inode_table *table, uint32_t ino, struct inode **inode)

@@ -22,10 +22,10 @@ int inode_acl_get(struct inode *inode, enum xattr_space space, struct acl **acl)
 }
 
 int inode_acl_set(struct handle *handle, struct inode *inode, enum xattr_space space,
-                  const struct acl *acl, enum space_class reach)
+                  const struct acl *acl, enum space_class space_class)
 {
     bool sets_mode = acl && space == XATTR_SPACE_ACL_ACCESS;
-    struct xattr_change change = {.key = key_of(space), .reach = reach};
+    struct xattr_change change = {.key = key_of(space), .space_class = space_class};
     uint8_t *value = NULL;
     if (acl && !(sets_mode && acl_is_just_a_mode(acl)))
         change.value = value = acl_serialise(acl, ACL_FORM_DISK, &change.bytes);
@@ -36,13 +36,14 @@ int inode_acl_set(struct handle *handle, struct inode *inode, enum xattr_space s
     return err;
 }
 
-int inode_acl_chmod(struct handle *handle, struct inode *inode, mode_t mode, enum space_class reach)
+int inode_acl_chmod(struct handle *handle, struct inode *inode, mode_t mode,
+                    enum space_class space_class)
 {
     struct acl *acl;
     int err = inode_acl_get(inode, XATTR_SPACE_ACL_ACCESS, &acl);
     if (acl) {
         acl_set_permissions(acl, mode);
-        err = inode_acl_set(handle, inode, XATTR_SPACE_ACL_ACCESS, acl, reach);
+        err = inode_acl_set(handle, inode, XATTR_SPACE_ACL_ACCESS, acl, space_class);
         free(acl);
     }
     if (!err)
@@ -51,13 +52,13 @@ int inode_acl_chmod(struct handle *handle, struct inode *inode, mode_t mode, enu
 }
 
 int inode_acl_inherit(struct handle *handle, struct inode *inode, struct acl *inherited,
-                      enum space_class reach)
+                      enum space_class space_class)
 {
     if (S_ISDIR(inode->type)) {
-        int err = inode_acl_set(handle, inode, XATTR_SPACE_ACL_DEFAULT, inherited, reach);
+        int err = inode_acl_set(handle, inode, XATTR_SPACE_ACL_DEFAULT, inherited, space_class);
         if (err)
             return err;
     }
     acl_set_permissions(inherited, acl_permissions(inherited) & inode->record.mode);
-    return inode_acl_set(handle, inode, XATTR_SPACE_ACL_ACCESS, inherited, reach);
+    return inode_acl_set(handle, inode, XATTR_SPACE_ACL_ACCESS, inherited, space_class);
 }

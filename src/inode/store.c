@@ -1,6 +1,8 @@
 /* Moving an inode between memory and its slot in the inode table. */
 #include "inode/inode.h"
 
+#define OVERFLOW_ID 65534
+
 int inode_damaged(struct inode *inode, const char *problem)
 {
     return volume_damaged(inode->volume, problem, "inode %" PRIu32, inode->ino);
@@ -8,7 +10,7 @@ int inode_damaged(struct inode *inode, const char *problem)
 
 struct timespec inode_now(const struct inode *inode)
 {
-    return inode_time_clamp(&inode->volume->geometry, wall_clock());
+    return inode_time_clamp(inode->record.extra_bytes, wall_clock());
 }
 
 void inode_touch_contents(struct inode *inode)
@@ -127,20 +129,47 @@ static void derive_from_record(struct inode *inode)
         inode->map.kind = record->flags & EXT4_EXTENTS_FL ? MAP_EXTENTS : MAP_INDIRECT;
 }
 
+static const char *verify_record(const struct inode *inode)
+{
+    const struct inode_record *record = &inode->record;
+    if (record->xattr_pblk && !blocks_are_ordinary(inode->volume, record->xattr_pblk, 1))
+        return "bad xattr block number";
+    if (S_ISDIR(inode->type) && inode->map.kind != MAP_NONE &&
+        inode->size % inode->volume->geometry.block_bytes != 0)
+        return "bad directory size";
+    return map_verify_root(&inode->map);
+}
+
 static const char *verify_loaded(const struct inode *inode, enum inode_access access)
 {
     const struct inode_record *record = &inode->record;
     if (record->links == 0 && access != INODE_ORPHANED)
         return "it is in use, but has no links";
-    if (record->xattr_pblk && !blocks_are_ordinary(inode->volume, record->xattr_pblk, 1))
-        return "bad xattr block number";
     if (!(record->flags & EXT4_EA_INODE_FL) != (access != INODE_OF_XATTR) &&
         access != INODE_ORPHANED)
         return "it is used both as a file and as an xattr's value";
-    if (S_ISDIR(inode->type) && inode->map.kind != MAP_NONE &&
-        inode->size % inode->volume->geometry.block_bytes != 0)
-        return "bad directory size";
-    return map_verify_root(&inode->map);
+    return verify_record(inode);
+}
+
+/* Under nouid32, as in Linux: high halves are not read, and a larger id is stored as nobody's. */
+static void ignore_high_ids(const struct inode *inode, struct inode_record *record)
+{
+    if (inode->table->has_16bit_ids) {
+        record->uid &= UINT16_MAX;
+        record->gid &= UINT16_MAX;
+    }
+}
+
+static uint32_t storable_id(const struct inode *inode, uint32_t id)
+{
+    return inode->table->has_16bit_ids && id > UINT16_MAX ? OVERFLOW_ID : id;
+}
+
+static void encode_record(const struct inode *inode, struct inode_record record, uint8_t *slot)
+{
+    record.uid = storable_id(inode, record.uid);
+    record.gid = storable_id(inode, record.gid);
+    inode_record_encode(&inode->volume->geometry, &record, slot);
 }
 
 int inode_load(struct inode *inode, enum inode_access access)
@@ -157,9 +186,28 @@ int inode_load(struct inode *inode, enum inode_access access)
     if (problem)
         return inode_damaged(inode, problem);
 
+    ignore_high_ids(inode, &inode->record);
     derive_from_record(inode);
     problem = verify_loaded(inode, access);
     return problem ? inode_damaged(inode, problem) : 0;
+}
+
+bool inode_differs_from_slot(struct inode *inode)
+{
+    struct inode_slot slot;
+    if (inode_is_ghost(inode) || inode_slot_open(inode, &slot) != 0)
+        return false;
+    struct inode_record found;
+    const char *problem = inode_record_decode(&inode->volume->geometry, slot.bytes, &found);
+    inode_slot_close(NULL, inode, &slot);
+    ignore_high_ids(inode, &found);
+    const struct inode_record *ours = &inode->record;
+    return problem || (found.mode & S_IFMT) != inode->type ||
+           found.generation != ours->generation || found.links != ours->links ||
+           found.uid != storable_id(inode, ours->uid) ||
+           found.gid != storable_id(inode, ours->gid) || found.disk_size != ours->disk_size ||
+           found.xattr_pblk != ours->xattr_pblk ||
+           memcmp(found.root, ours->root, sizeof(found.root)) != 0;
 }
 
 int inode_format(struct handle *handle, struct inode *inode, bool is_block_unused)
@@ -169,6 +217,7 @@ int inode_format(struct handle *handle, struct inode *inode, bool is_block_unuse
     if (err)
         return err;
     inode_slot_clear(&inode->volume->geometry, slot.bytes, inode->record.ctime);
+    inode->record.extra_bytes = inode->volume->geometry.wanted_extra_bytes;
     inode->record.birth = inode_slot_birth(&inode->volume->geometry, slot.bytes);
     inode_slot_close(handle, inode, &slot);
     derive_from_record(inode);
@@ -179,8 +228,55 @@ int inode_format(struct handle *handle, struct inode *inode, bool is_block_unuse
     return 0;
 }
 
+int inode_set_deletion_time(struct handle *handle, struct inode *inode, uint32_t value)
+{
+    struct inode_slot slot;
+    int err = inode_slot_open(inode, &slot);
+    if (err)
+        return err;
+    ((struct ext2_inode *)slot.bytes)->i_dtime = value;
+    inode_slot_close(handle, inode, &slot);
+    return 0;
+}
+
+int inode_mark_deleted(struct handle *handle, struct inode *inode)
+{
+    const struct geometry *geometry = &inode->volume->geometry;
+    struct inode_record emptied = inode->record;
+    emptied.disk_size = emptied.blocks = emptied.xattr_pblk = 0;
+    if (inode->map.kind != MAP_NONE)
+        memset(emptied.root, 0, sizeof(emptied.root));
+    if (inode->map.kind == MAP_EXTENTS)
+        extent_node_init((extent_node *)emptied.root, INODE_ROOT_BYTES, 0);
+    struct inode_slot slot;
+    int err = inode_slot_open(inode, &slot);
+    if (err)
+        return err;
+    encode_record(inode, emptied, slot.bytes);
+    /* A smaller value would look like a link in the orphan list. */
+    ((struct ext2_inode *)slot.bytes)->i_dtime =
+        max_u64((uint32_t)wall_clock().tv_sec, geometry->inode_count);
+    inode_slot_close(handle, inode, &slot);
+    return 0;
+}
+
+/* What inode_load() would refuse. Its table's block cannot be verified whole: slots may be unused.
+ */
+static const char *verify_stored(const struct inode *inode, const uint8_t *slot)
+{
+    struct inode_record stored;
+    const char *problem = inode_record_decode(&inode->volume->geometry, slot, &stored);
+    /* A replay builds an inode in steps, and verifies it when it loads the volume again. */
+    return problem || inode->volume->is_replaying ? problem : verify_record(inode);
+}
+
 int inode_store(struct handle *handle, struct inode *inode)
 {
+    ASSERT_INODE_LOCKED(inode);
+    if (inode_is_ghost(inode)) {
+        inode->has_stale_times = false;
+        return 0;
+    }
     struct inode_slot slot;
     int err = inode_slot_open(inode, &slot);
     if (err) {
@@ -190,11 +286,17 @@ int inode_store(struct handle *handle, struct inode *inode)
     const struct ext2_inode *old = (const void *)slot.bytes;
     bool matters_to_data = inode->map.has_changed || old->i_links_count != inode->record.links ||
                            join_halves(old->i_size, old->i_size_high) != inode->record.disk_size;
-    inode_record_encode(&inode->volume->geometry, &inode->record, slot.bytes);
+    encode_record(inode, inode->record, slot.bytes);
+    const char *problem = verify_stored(inode, slot.bytes);
     inode_slot_close(handle, inode, &slot);
+    /* The handle has changes, so this aborts the journal. */
+    if (problem)
+        return inode_damaged(inode, problem);
+    volume_need_file_size(handle, inode->volume, inode->record.disk_size);
 
     /* A size may rely on zeros that were written in place, and an fsync on any such write. */
     handle->flush_ticket = max_u64(handle->flush_ticket, inode->flush_ticket);
+    handle->exposes_data |= matters_to_data;
     inode->map.has_changed = false;
     inode->has_stale_times = false;
     inode->sync_tid = handle->tid;

@@ -1,97 +1,133 @@
 /* Finding inodes by number, and their lifetime. */
+#include "inode/ghost.h"
 #include "inode/orphan.h"
 
 /* A steady stream of deletions must not hold up a writer for ever. */
 #define DELETION_PATIENCE_NS (5 * NS_PER_S)
 
 enum {
-    FIRST_BUCKET_COUNT = 1024
+    FIRST_BUCKET_BITS = 4
 };
 
-void inode_table_init(struct inode_table *table, struct volume *volume)
+struct inode_shard {
+    CACHE_ALIGNED pthread_mutex_t mutex;
+    LIST_HEAD(inode_bucket, inode) * buckets;
+    unsigned bucket_bits;
+    size_t count;
+    struct waitq changed;
+    /*
+     * The latest transaction id and flush ticket of any evicted inode. An inode that is loaded
+     * again has lost its own ids and ticket, and takes these instead.
+     */
+    tid_t evicted_tid;
+    uint64_t evicted_flush_ticket;
+};
+
+static size_t bucket_count(const struct inode_shard *shard)
+{
+    return (size_t)1 << shard->bucket_bits;
+}
+
+void inode_table_init(struct inode_table *table, struct volume *volume, size_t object_bytes)
 {
     *table = (struct inode_table){
         .volume = volume,
-        .buckets = must_zalloc(FIRST_BUCKET_COUNT * sizeof(*table->buckets)),
-        .bucket_count = FIRST_BUCKET_COUNT,
+        .object_bytes = object_bytes,
+        .shards = must_zalloc_aligned(INODE_SHARDS * sizeof(*table->shards)),
         .next_generation = random_u32(),
     };
     TAILQ_INIT(&table->orphans);
+    for (struct inode_shard *shard = table->shards; shard < table->shards + INODE_SHARDS; shard++) {
+        shard->bucket_bits = FIRST_BUCKET_BITS;
+        shard->buckets = must_zalloc(bucket_count(shard) * sizeof(*shard->buckets));
+    }
 }
 
 void inode_table_destroy(struct inode_table *table)
 {
     DEBUG_ASSERT(table->count == 0);
-    free(table->buckets);
-    table->buckets = NULL;
-    table->bucket_count = 0;
+    for (unsigned i = 0; table->shards && i < INODE_SHARDS; i++)
+        free(table->shards[i].buckets);
+    free(table->shards);
+    table->shards = NULL;
 }
 
-static struct inode_bucket *bucket_of(struct inode_table *table, uint32_t ino)
+/* Returns with the shard's mutex held. */
+static struct inode_shard *lock_shard_of(struct inode_table *table, uint32_t ino)
 {
-    return &table->buckets[(ino * UINT64_C(0x9e3779b97f4a7c15) >> 32) & (table->bucket_count - 1)];
+    struct inode_shard *shard = &table->shards[hash_to_bits(ino, INODE_SHARD_BITS)];
+    pthread_mutex_lock(&shard->mutex);
+    return shard;
 }
 
-static void grow(struct inode_table *table)
+static struct inode_bucket *bucket_of(struct inode_shard *shard, uint32_t ino)
 {
-    struct inode_bucket *old = table->buckets;
-    size_t old_count = table->bucket_count;
-    table->bucket_count *= 4;
-    table->buckets = must_zalloc(table->bucket_count * sizeof(*old));
+    return &shard->buckets[hash_to_bits(ino, INODE_SHARD_BITS + shard->bucket_bits) %
+                           bucket_count(shard)];
+}
+
+static void grow(struct inode_shard *shard)
+{
+    struct inode_bucket *old = shard->buckets;
+    size_t old_count = bucket_count(shard);
+    shard->bucket_bits++;
+    shard->buckets = must_zalloc(bucket_count(shard) * sizeof(*old));
     for (size_t i = 0; i < old_count; i++) {
         struct inode *next;
         for (struct inode *inode = LIST_FIRST(&old[i]); inode; inode = next) {
             next = LIST_NEXT(inode, hash_link);
-            LIST_INSERT_HEAD(bucket_of(table, inode->ino), inode, hash_link);
+            LIST_INSERT_HEAD(bucket_of(shard, inode->ino), inode, hash_link);
         }
     }
     free(old);
 }
 
-static struct inode *find_locked(struct inode_table *table, uint32_t ino)
+static struct inode *find_locked(struct inode_shard *shard, uint32_t ino)
 {
     struct inode *inode;
-    LIST_FOREACH (inode, bucket_of(table, ino), hash_link)
+    LIST_FOREACH (inode, bucket_of(shard, ino), hash_link)
         if (inode->ino == ino)
             break;
     return inode;
 }
 
-static struct inode *add_locked(struct inode_table *table, uint32_t ino)
+static struct inode *add_locked(struct inode_table *table, struct inode_shard *shard, uint32_t ino)
 {
-    struct inode *inode = must_alloc(sizeof(*inode));
+    struct inode *inode = must_zalloc(table->object_bytes);
     *inode = (struct inode){
         .table = table,
         .volume = table->volume,
         .ino = ino,
         .state = INODE_LOADING,
         .references = 1,
-        .sync_tid = table->evicted_tid,
-        .datasync_tid = table->evicted_tid,
-        .flush_ticket = table->evicted_flush_ticket,
+        .sync_tid = shard->evicted_tid,
+        .datasync_tid = shard->evicted_tid,
+        .flush_ticket = shard->evicted_flush_ticket,
+        .pages.number = ino,
         .map = {.volume = table->volume, .ino = ino},
     };
     inode->map.root = (extent_node *)inode->record.root;
     inode->map.block_count = &inode->record.blocks;
-    if (++table->count > table->bucket_count)
-        grow(table);
-    LIST_INSERT_HEAD(bucket_of(table, ino), inode, hash_link);
+    table->count++;
+    if (++shard->count > bucket_count(shard))
+        grow(shard);
+    LIST_INSERT_HEAD(bucket_of(shard, ino), inode, hash_link);
     return inode;
 }
 
 void inode_unhash(struct inode *inode)
 {
-    struct inode_table *table = inode->table;
-    pthread_mutex_lock(&table->mutex);
+    struct inode_shard *shard = lock_shard_of(inode->table, inode->ino);
     if (inode->state != INODE_UNHASHED) {
         inode->state = INODE_UNHASHED;
         LIST_REMOVE(inode, hash_link);
-        table->count--;
-        table->evicted_tid = max_u64(table->evicted_tid, inode->sync_tid);
-        table->evicted_flush_ticket = max_u64(table->evicted_flush_ticket, inode->flush_ticket);
-        waitq_wake_all(&table->changed);
+        shard->count--;
+        inode->table->count--;
+        shard->evicted_tid = max_u64(shard->evicted_tid, inode->sync_tid);
+        shard->evicted_flush_ticket = max_u64(shard->evicted_flush_ticket, inode->flush_ticket);
+        waitq_wake_all(&shard->changed);
     }
-    pthread_mutex_unlock(&table->mutex);
+    pthread_mutex_unlock(&shard->mutex);
 }
 
 static int end_loading(struct inode *inode, int err, struct inode **loaded)
@@ -101,11 +137,10 @@ static int end_loading(struct inode *inode, int err, struct inode **loaded)
         free(inode);
         return err;
     }
-    struct inode_table *table = inode->table;
-    pthread_mutex_lock(&table->mutex);
+    struct inode_shard *shard = lock_shard_of(inode->table, inode->ino);
     inode->state = INODE_LIVE;
-    waitq_wake_all(&table->changed);
-    pthread_mutex_unlock(&table->mutex);
+    waitq_wake_all(&shard->changed);
+    pthread_mutex_unlock(&shard->mutex);
     *loaded = inode;
     return 0;
 }
@@ -123,16 +158,16 @@ int inode_get(struct inode_table *table, uint32_t ino, enum inode_access access,
     if (ino == 0 || ino > geometry->inode_count || (is_reserved && access != INODE_OF_VOLUME))
         return bad_number(table, ino, "no file can have that number");
 
-    pthread_mutex_lock(&table->mutex);
+    struct inode_shard *shard = lock_shard_of(table, ino);
     struct inode *found;
-    while ((found = find_locked(table, ino)) && found->state != INODE_LIVE)
-        waitq_wait(&table->changed, &table->mutex, "an inode to come or go");
+    while ((found = find_locked(shard, ino)) && found->state != INODE_LIVE)
+        waitq_wait(&shard->changed, &shard->mutex, "an inode to come or go");
     bool is_new = !found;
     if (is_new)
-        found = add_locked(table, ino);
+        found = add_locked(table, shard, ino);
     else
         found->references++;
-    pthread_mutex_unlock(&table->mutex);
+    pthread_mutex_unlock(&shard->mutex);
 
     if (is_new)
         return end_loading(found, inode_load(found, access), inode);
@@ -140,19 +175,43 @@ int inode_get(struct inode_table *table, uint32_t ino, enum inode_access access,
     return 0;
 }
 
+static struct inode *find_live(struct inode_table *table, uint32_t ino, unsigned references)
+{
+    struct inode_shard *shard = lock_shard_of(table, ino);
+    struct inode *found = find_locked(shard, ino);
+    if (found && found->state != INODE_LIVE)
+        found = NULL;
+    if (found)
+        found->references += references;
+    pthread_mutex_unlock(&shard->mutex);
+    return found;
+}
+
+struct inode *inode_find(struct inode_table *table, uint32_t ino)
+{
+    return find_live(table, ino, 1);
+}
+
+struct inode *inode_peek(struct inode_table *table, uint32_t ino)
+{
+    return find_live(table, ino, 0);
+}
+
 static int create_granted(struct handle *handle, struct inode_table *table,
                           const struct inode_grant *grant, const struct inode_record *record,
                           uint32_t generation, struct inode **inode)
 {
-    pthread_mutex_lock(&table->mutex);
-    struct inode *created = find_locked(table, grant->ino) ? NULL : add_locked(table, grant->ino);
-    pthread_mutex_unlock(&table->mutex);
+    struct inode_shard *shard = lock_shard_of(table, grant->ino);
+    struct inode *created =
+        find_locked(shard, grant->ino) ? NULL : add_locked(table, shard, grant->ino);
+    pthread_mutex_unlock(&shard->mutex);
     if (!created)
         return bad_number(table, grant->ino, "the bitmap shows it as free");
 
     created->record = *record;
     created->record.generation = generation;
     created->flush_ticket = 0;
+    created->is_being_made = true;
     return end_loading(created, inode_format(handle, created, grant->is_block_unused), inode);
 }
 
@@ -188,14 +247,14 @@ static bool drop_reference(struct inode *inode)
     while (seen > 1)
         if (atomic_compare_exchange_weak(&inode->references, &seen, seen - 1))
             return false;
-    struct inode_table *table = inode->table;
-    pthread_mutex_lock(&table->mutex);
+    struct inode_shard *shard = lock_shard_of(inode->table, inode->ino);
     bool is_last = --inode->references == 0;
     if (is_last) {
         inode->state = INODE_LEAVING;
-        table->deletions += inode->record.links == 0;
+        if (inode->record.links == 0)
+            inode->table->deletions++;
     }
-    pthread_mutex_unlock(&table->mutex);
+    pthread_mutex_unlock(&shard->mutex);
     return is_last;
 }
 
@@ -205,52 +264,67 @@ void inode_put(struct inode *inode)
         return;
     struct inode_table *table = inode->table;
     struct cache *cache = inode->volume->cache;
-    /* Until then nobody may load it again and read the disk, nor may its blocks be freed. */
-    pages_wait_writeback(cache, &inode->pages, 0, LBLK_END);
-    struct reservation reserved = pages_drop(cache, &inode->pages, 0, LBLK_END);
-    ASSERT(reserved.tree_blocks == 0);
+    /* Until its writes end, the inode must not be loaded again, nor its blocks be freed. */
+    pages_wait_writeback(&inode->pages, 0, LBLK_END);
+    pages_drop(cache, &inode->pages, 0, LBLK_END);
     map_unload(&inode->map);
 
-    /* If this fails the inode stays an orphan on disk, for the next mount or e2fsck. */
+    /* An orphan that cannot be deleted stays on the disk's list, for the next mount or e2fsck. */
     bool is_unlinked = inode->record.links == 0;
-    if (is_unlinked && inode->volume->journal)
+    if (inode_is_ghost(inode))
+        ghost_release(inode);
+    else if (is_unlinked && inode->volume->journal)
         inode_delete(inode);
     orphan_abandon(inode);
     inode_unhash(inode);
     free(inode);
-    if (is_unlinked) {
-        pthread_mutex_lock(&table->mutex);
+    if (is_unlinked)
         table->deletions--;
-        waitq_wake_all(&table->changed);
-        pthread_mutex_unlock(&table->mutex);
-    }
 }
 
 bool inode_table_wait_for_deletions(struct inode_table *table)
 {
-    pthread_mutex_lock(&table->mutex);
     bool had_any = table->deletions > 0;
     uint64_t deadline_ns = monotonic_ns() + DELETION_PATIENCE_NS;
     while (table->deletions > 0 && monotonic_ns() < deadline_ns)
-        waitq_wait_until(&table->changed, &table->mutex, "deletions", deadline_ns);
-    pthread_mutex_unlock(&table->mutex);
+        fiber_sleep(NS_PER_MS);
     return had_any;
+}
+
+void inode_table_visit(struct inode_table *table, unsigned shard_number,
+                       void (*visit)(struct inode *inode, void *context), void *context)
+{
+    struct inode_shard *shard = &table->shards[shard_number];
+    pthread_mutex_lock(&shard->mutex);
+    for (size_t i = 0; i < bucket_count(shard); i++) {
+        struct inode *inode;
+        LIST_FOREACH (inode, &shard->buckets[i], hash_link)
+            if (inode->state == INODE_LIVE)
+                visit(inode, context);
+    }
+    pthread_mutex_unlock(&shard->mutex);
+}
+
+struct snapshot {
+    struct inode **inodes;
+    size_t count;
+    size_t capacity;
+};
+
+static void add_to_snapshot(struct inode *inode, void *context)
+{
+    struct snapshot *snapshot = context;
+    snapshot->inodes =
+        grow_array(snapshot->inodes, &snapshot->capacity, snapshot->count + 1, sizeof(inode));
+    snapshot->inodes[snapshot->count++] = inode;
+    inode_hold(inode);
 }
 
 struct inode **inode_table_snapshot(struct inode_table *table, size_t *count)
 {
-    pthread_mutex_lock(&table->mutex);
-    struct inode **inodes = must_alloc(table->count * sizeof(*inodes));
-    *count = 0;
-    for (size_t i = 0; i < table->bucket_count; i++) {
-        struct inode *inode;
-        LIST_FOREACH (inode, &table->buckets[i], hash_link) {
-            if (inode->state == INODE_LIVE) {
-                inode->references++;
-                inodes[(*count)++] = inode;
-            }
-        }
-    }
-    pthread_mutex_unlock(&table->mutex);
-    return inodes;
+    struct snapshot snapshot = {0};
+    for (unsigned i = 0; table->shards && i < INODE_SHARDS; i++)
+        inode_table_visit(table, i, add_to_snapshot, &snapshot);
+    *count = snapshot.count;
+    return snapshot.inodes;
 }

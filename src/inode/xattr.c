@@ -25,18 +25,16 @@ static int read_block(struct inode *inode, struct page **buffer)
     return volume_read(volume, pblk, &type, buffer);
 }
 
-static int load_block(struct inode *inode, uint8_t *copy, struct xattr_list *list)
+static int copy_block(struct inode *inode, uint8_t *copy)
 {
-    uint32_t block_bytes = inode->volume->geometry.block_bytes;
     struct page *buffer;
     int err = read_block(inode, &buffer);
     if (err)
         return err;
     lock_shared(&inode->table->xattr_block_lock, RANK_XATTR_BLOCK);
-    memcpy(copy, buffer->data, block_bytes);
+    memcpy(copy, buffer->data, inode->volume->geometry.block_bytes);
     unlock(&inode->table->xattr_block_lock, RANK_XATTR_BLOCK);
     page_put(inode->volume->cache, buffer);
-    xattr_area_parse(&inode->volume->geometry, copy, block_bytes, XATTR_IN_BLOCK, list);
     return 0;
 }
 
@@ -58,7 +56,11 @@ int xattr_set_load(struct inode *inode, struct xattr_set *set)
         return inode_damaged(inode, problem);
     if (!inode->record.xattr_pblk)
         return 0;
-    return load_block(inode, set->bytes + geometry->inode_bytes, &set->list);
+    uint8_t *copy = set->bytes + geometry->inode_bytes;
+    err = copy_block(inode, copy);
+    if (!err)
+        xattr_area_parse(geometry, copy, geometry->block_bytes, XATTR_IN_BLOCK, &set->list);
+    return err;
 }
 
 void xattr_set_free(struct xattr_set *set)
@@ -141,14 +143,14 @@ int xattr_release_block(struct handle *handle, struct inode *inode)
     if (*references > 1) {
         --*references;
         seal_block(handle, volume, buffer);
-    } else if (!(err = blocks_free(handle, volume, buffer->index, 1))) {
+    } else if (!(err = map_free_range(handle, &inode->map, buffer->index, 1))) {
         journal_forget(handle, buffer->index);
     }
     unlock(&inode->table->xattr_block_lock, RANK_XATTR_BLOCK);
     page_put(volume->cache, buffer);
     if (!err) {
         inode->record.xattr_pblk = 0;
-        inode->record.blocks -= inode->record.blocks > 0;
+        map_charge(&inode->map, -1);
     }
     return err;
 }
@@ -170,26 +172,47 @@ static int read_unshared_block(struct inode *inode, struct page **buffer)
     return 0;
 }
 
-static int replace_block(struct handle *handle, struct inode *inode, enum space_class reach,
+static int replace_block(struct handle *handle, struct inode *inode, enum space_class space_class,
                          struct page **buffer)
 {
     struct volume *volume = inode->volume;
-    struct block_request request = {
-        .group = group_of_inode(&volume->geometry, inode->ino), .count = 1, .reach = reach};
+    struct block_request request = {.group = group_of_inode(&volume->geometry, inode->ino),
+                                    .count = 1,
+                                    .space_class = space_class};
     struct block_range given;
-    int err = blocks_allocate(handle, volume, &request, &given);
+    int err = map_allocate_range(handle, &inode->map, &request, &given);
     if (!err)
         err = xattr_release_block(handle, inode);
     if (err)
         return err;
     inode->record.xattr_pblk = given.first;
-    inode->record.blocks++;
+    map_charge(&inode->map, 1);
     *buffer = buffer_create(volume->cache, given.first, block_kind(volume, given.first));
     return 0;
 }
 
-static int store_block(struct handle *handle, struct inode *inode, struct xattr_list *list,
-                       enum space_class reach)
+int xattr_unshare_block(struct handle *handle, struct inode *inode)
+{
+    struct cache *cache = inode->volume->cache;
+    struct page *own;
+    int err = read_unshared_block(inode, &own);
+    if (!err && !own && inode->record.xattr_pblk) {
+        struct page *copy = page_alloc(cache);
+        err = copy_block(inode, copy->data);
+        if (!err)
+            err = replace_block(handle, inode, SPACE_POOL, &own);
+        if (!err) {
+            *xattr_block_references(memcpy(own->data, copy->data, cache->page_bytes)) = 1;
+            seal_block(handle, inode->volume, own);
+        }
+        page_put(cache, copy);
+    }
+    page_put(cache, own);
+    return err;
+}
+
+int xattr_store_block(struct handle *handle, struct inode *inode, struct xattr_list *list,
+                      enum space_class space_class)
 {
     bool is_needed = !xattr_area_fits(list, XATTR_IN_BLOCK, 0);
     if (!is_needed)
@@ -197,9 +220,10 @@ static int store_block(struct handle *handle, struct inode *inode, struct xattr_
     struct page *buffer;
     int err = read_unshared_block(inode, &buffer);
     if (!err && !buffer)
-        err = replace_block(handle, inode, reach, &buffer);
+        err = replace_block(handle, inode, space_class, &buffer);
     if (err)
         return err;
+    volume_need_xattrs(handle, inode->volume);
     xattr_area_pack(list, XATTR_IN_BLOCK, buffer->data, inode->volume->geometry.block_bytes);
     seal_block(handle, inode->volume, buffer);
     page_put(inode->volume->cache, buffer);
@@ -246,9 +270,8 @@ static int edit_set(struct xattr_set *set, const struct xattr_change *change, ui
 
 int xattr_apply(struct handle *handle, struct inode *inode, const struct xattr_change *change)
 {
+    ASSERT_INODE_EXCLUSIVE(inode);
     const struct geometry *geometry = &inode->volume->geometry;
-    if (change->value && !geometry->has_xattrs)
-        return -EOPNOTSUPP;
     struct xattr_set set;
     bool touches_block = false;
     int err = xattr_set_load(inode, &set);
@@ -256,9 +279,11 @@ int xattr_apply(struct handle *handle, struct inode *inode, const struct xattr_c
         err = edit_set(&set, change, geometry->block_bytes, &touches_block);
     /* The block first: it is the part that can run out of space. */
     if (!err && touches_block)
-        err = store_block(handle, inode, &set.list, change->reach);
+        err = xattr_store_block(handle, inode, &set.list, change->space_class);
     if (!err)
         err = store_in_inode(handle, inode, &set.list);
+    if (!err && change->value)
+        volume_need_xattrs(handle, inode->volume);
     xattr_set_free(&set);
     if (change->key.space == XATTR_SPACE_SECURITY)
         inode->lacks_capability = false;

@@ -29,8 +29,13 @@ struct xattr_change {
     const void *value; /* NULL removes */
     size_t bytes;
     int flags; /* XATTR_CREATE or XATTR_REPLACE */
-    enum space_class reach;
+    enum space_class space_class;
 };
 
 int xattr_apply(struct handle *handle, struct inode *inode, const struct xattr_change *change);
+/* Makes the inode's block hold those of the list that belong there, or releases it. */
+int xattr_store_block(struct handle *handle, struct inode *inode, struct xattr_list *list,
+                      enum space_class space_class);
 int xattr_release_block(struct handle *handle, struct inode *inode);
+/* Gives the inode its own copy of a shared block. The caller stores the inode. */
+int xattr_unshare_block(struct handle *handle, struct inode *inode);

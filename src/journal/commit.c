@@ -2,61 +2,125 @@
 #include "base/counters.h"
 #include "journal/internal.h"
 
-static struct frozen *freeze_buffer(struct cache *cache, struct page *buffer)
+bool buffer_is_sound(struct journal *journal, const struct page *buffer)
 {
-    struct frozen *frozen = must_alloc(sizeof(*frozen));
-    *frozen = (struct frozen){.pblk = buffer->index, .buffer = buffer, .copy = page_alloc(cache)};
-    memcpy(frozen->copy->data, buffer->data, cache->page_bytes);
-    buffer->transaction_slot = 0;
-    buffer->log_copies++;
-    frozen->is_new = buffer->is_new;
-    buffer->is_new = false;
-    return frozen;
+    bool is_sound =
+        !journal->config.verify || journal->config.verify(journal->config.context, buffer);
+    if (!is_sound)
+        journal_abort(journal, "damaged metadata was about to be written");
+    return is_sound;
 }
 
-/* The commit takes over the transaction's data, and its references to the buffers. */
+/* With handles shut out, which is all that keeps the buffers still. */
+static void copy_buffers(struct commit *commit)
+{
+    struct journal *journal = commit->journal;
+    const struct transaction *transaction = commit->transaction;
+    commit->frozen_count = transaction->data_count + transaction->buffer_count;
+    commit->frozen = must_alloc(commit->frozen_count * sizeof(*commit->frozen));
+    for (size_t i = 0; i < transaction->buffer_count; i++) {
+        struct page *buffer = transaction->buffers[i];
+        struct frozen *frozen = must_alloc(sizeof(*frozen));
+        *frozen = (struct frozen){.pblk = buffer->index,
+                                  .buffer = buffer,
+                                  .copy = page_alloc(journal->cache),
+                                  .is_new = buffer->is_new};
+        memcpy(frozen->copy->data, buffer->data, journal->cache->page_bytes);
+        commit->frozen[transaction->data_count + i] = frozen;
+        /* Buffers in the standing record were verified on their way there. */
+        if (i >= transaction->standing_buffers)
+            buffer_is_sound(journal, buffer);
+    }
+}
+
+/*
+ * The commit takes over the transaction's data, and its references to the buffers. It lets go of
+ * the mutex while it copies them.
+ */
 static void freeze(struct commit *commit)
 {
     struct transaction *transaction = commit->transaction;
-    commit->frozen_count = transaction->data_count + transaction->buffer_count;
-    struct frozen **next = commit->frozen = must_alloc(commit->frozen_count * sizeof(*next));
+    pthread_mutex_unlock(&commit->journal->mutex);
+    copy_buffers(commit);
+    pthread_mutex_lock(&commit->journal->mutex);
+
+    struct frozen **next = commit->frozen;
     struct frozen *data;
     TAILQ_FOREACH (data, &transaction->data, running_link)
         *next++ = data;
-    for (size_t i = 0; i < transaction->buffer_count; i++)
-        *next++ = freeze_buffer(commit->journal->cache, transaction->buffers[i]);
+    for (size_t i = 0; i < transaction->buffer_count; i++) {
+        struct page *buffer = transaction->buffers[i];
+        buffer->transaction_slot = 0;
+        buffer->log_copies++;
+        buffer->is_new = false;
+    }
     TAILQ_INIT(&transaction->data);
     transaction->data_count = transaction->buffer_count = 0;
-
-    /* Here, since readers look at copies of data under the mutex. */
-    for (struct frozen **each = commit->frozen; each < next; each++)
-        (*each)->is_escaped = has_log(commit->journal) && jbd2_escape((*each)->copy->data);
 }
 
-/* With the mutex held. False if there is nothing to commit; the transaction then stays open. */
+/* These need the mutex. */
+
+static void take_turn(struct journal *journal)
+{
+    while (journal->is_committing)
+        waitq_wait(&journal->commit_ended, &journal->mutex, "a commit");
+    journal->is_committing = true;
+}
+
+static void end_turn(struct journal *journal)
+{
+    journal->is_committing = false;
+    waitq_wake_all(&journal->commit_ended);
+}
+
+static void shut_out_handles(struct journal *journal)
+{
+    journal->running->is_closing = true;
+    while (journal->running->handles > 0)
+        waitq_wait(&journal->running_changed, &journal->mutex, "handles to stop");
+}
+
+static void let_in_handles(struct journal *journal)
+{
+    journal->running->is_closing = false;
+    waitq_wake_all(&journal->running_changed);
+}
+
+/* False if there is nothing to commit; the transaction then stays open. */
 static bool close_running(struct commit *commit)
 {
     struct journal *journal = commit->journal;
     struct transaction *running = journal->running;
-    running->is_closing = true;
-    while (running->handles > 0)
-        waitq_wait(&journal->running_changed, &journal->mutex, "handles to stop");
-    running->is_closing = false;
-
-    bool has_work = running->buffer_count + running->data_count + running->revoke_count > 0 &&
-                    !journal->is_aborted;
-    if (has_work) {
+    shut_out_handles(journal);
+    /* An empty log has nothing to revoke. */
+    if (journal->is_resting)
+        running->revoke_count = 0;
+    bool has_work = running->buffer_count + running->data_count + running->revoke_count > 0;
+    commit->is_adopted = has_work && has_log(journal) && journal->config.keeps_standing &&
+                         standing_can_be_adopted(journal);
+    bool closes = has_work && !journal->is_aborted;
+    if (closes) {
         commit->transaction = running;
+        commit->has_orphans = has_orphans(journal);
         freeze(commit);
         journal->running = transaction_create(running->tid + 1);
+    } else if (!journal->is_aborted) {
+        journal->config.on_commit(journal->config.context, running->tid);
     }
-    waitq_wake_all(&journal->running_changed);
-    return has_work;
+    let_in_handles(journal);
+    return closes;
 }
 
 static int make_log_space(struct commit *commit)
 {
     struct journal *journal = commit->journal;
+    /* A crash before the commit leaves the previous commit's orphans. */
+    bool has_orphans = commit->has_orphans || journal->has_committed_orphans;
+    if (log_needs_other_features(journal, has_orphans)) {
+        int err = checkpoint_and_rewind(journal, has_orphans);
+        if (err)
+            return err;
+    }
     size_t blocks = record_blocks(commit);
     if (blocks >= log_capacity(journal))
         return -EFBIG;
@@ -69,7 +133,7 @@ static int make_log_space(struct commit *commit)
     commit->position = must_rewind ? journal->super.first : journal->head;
     pthread_mutex_unlock(&journal->mutex);
     if (must_rewind)
-        return checkpoint_and_rewind(journal);
+        return checkpoint_and_rewind(journal, has_orphans);
     return must_checkpoint ? journal_checkpoint(journal) : 0;
 }
 
@@ -85,10 +149,10 @@ static void hand_to_checkpoint(struct commit *commit)
     for (size_t i = 0; i < commit->frozen_count; i++)
         checkpoint_adopt(journal, commit->frozen[i]);
     journal->head = commit->position;
-    journal->used_blocks += record_blocks(commit);
+    journal->used_blocks += commit->log_blocks;
     if (checkpoint_is_due(journal))
-        chore_kick(&journal->checkpointer);
-    COUNT(log_blocks, record_blocks(commit));
+        service_kick(&journal->checkpointer);
+    COUNT(log_blocks, commit->log_blocks);
 }
 
 static void publish(struct commit *commit)
@@ -100,12 +164,15 @@ static void publish(struct commit *commit)
         for (size_t i = 0; i < commit->frozen_count; i++)
             frozen_destroy(journal, commit->frozen[i]);
     journal->committed_tid = commit->transaction->tid;
+    journal->has_committed_orphans = commit->has_orphans;
     journal->config.on_commit(journal->config.context, commit->transaction->tid);
     COUNT(commits, 1);
 }
 
 static int write_to_log(struct commit *commit)
 {
+    if (commit->journal->config.keeps_standing)
+        return commit->is_adopted ? standing_adopt(commit) : relocate(commit);
     int err = make_log_space(commit);
     return err ? err : record_write(commit);
 }
@@ -118,7 +185,9 @@ static void lead_commit(struct journal *journal)
         return;
     pthread_mutex_unlock(&journal->mutex);
 
-    int err = has_log(journal) ? write_to_log(&commit) : unlogged_write(&commit);
+    int err = -EIO;
+    if (!journal->is_aborted)
+        err = has_log(journal) ? write_to_log(&commit) : unlogged_write(&commit);
     if (err) {
         journal_abort(journal, "a commit failed");
         transaction_wait_for_data(journal, commit.transaction);
@@ -147,12 +216,52 @@ int journal_commit(struct journal *journal, tid_t tid)
     if (journal->committed_tid >= tid) {
         COUNT(commit_joins, has_waited);
     } else if (!journal->is_aborted) {
-        journal->is_committing = true;
+        take_turn(journal);
         lead_commit(journal);
-        journal->is_committing = false;
-        waitq_wake_all(&journal->commit_ended);
+        end_turn(journal);
     }
     int err = journal->committed_tid < tid && journal->is_aborted ? -EIO : 0;
+    pthread_mutex_unlock(&journal->mutex);
+    return err;
+}
+
+int journal_stand(struct journal *journal)
+{
+    ASSERT(!lock_rank_is_held(RANK_HANDLE));
+    if (!journal->config.keeps_standing)
+        return 0;
+    uint64_t changes = journal->changes_stopped;
+    if (journal->changes_standing >= changes)
+        return journal->is_aborted ? -EIO : 0;
+    pthread_mutex_lock(&journal->mutex);
+    take_turn(journal);
+    if (standing_is_behind(journal->running)) {
+        shut_out_handles(journal);
+        bool stands = standing_update(journal);
+        let_in_handles(journal);
+        if (!stands)
+            lead_commit(journal);
+    }
+    atomic_raise(&journal->changes_standing, changes);
+    end_turn(journal);
+    pthread_mutex_unlock(&journal->mutex);
+    return journal->is_aborted ? -EIO : 0;
+}
+
+int journal_rest(struct journal *journal)
+{
+    pthread_mutex_lock(&journal->mutex);
+    take_turn(journal);
+    lead_commit(journal);
+    pthread_mutex_unlock(&journal->mutex);
+
+    int err = journal_checkpoint(journal);
+    if (!err && has_log(journal) && (err = log_mark_empty(journal)))
+        journal_abort(journal, "the log could not be marked as empty");
+
+    pthread_mutex_lock(&journal->mutex);
+    journal->is_resting = true;
+    end_turn(journal);
     pthread_mutex_unlock(&journal->mutex);
     return err;
 }
@@ -160,12 +269,4 @@ int journal_commit(struct journal *journal, tid_t tid)
 int journal_commit_all(struct journal *journal)
 {
     return journal_commit(journal, UINT64_MAX);
-}
-
-bool journal_is_committed(struct journal *journal, tid_t tid)
-{
-    pthread_mutex_lock(&journal->mutex);
-    bool is_committed = journal->committed_tid >= tid;
-    pthread_mutex_unlock(&journal->mutex);
-    return is_committed;
 }

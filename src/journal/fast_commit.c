@@ -6,13 +6,13 @@
 int fast_commits_read(struct journal *journal, uint32_t sequence, struct fast_commits *found)
 {
     const struct jbd2_super *super = &journal->super;
-    struct fast_scan scan = {.sequence = sequence};
+    struct fast_commit_scan scan = {.sequence = sequence};
     uint8_t *block = must_alloc_aligned(super->block_bytes, super->block_bytes);
     size_t capacity = 0;
     int err = 0;
     for (uint32_t at = jbd2_fast_commit_position(super); at < super->file_end; at++) {
         err = device_read(journal->device, log_offset(journal, at), block, super->block_bytes);
-        if (err || !fast_scan_block(&scan, block, super->block_bytes))
+        if (err || !fast_commit_scan_block(&scan, block, super->block_bytes))
             break;
         found->blocks = grow_array(found->blocks, &capacity, scan.blocks, super->block_bytes);
         memcpy(found->blocks + (scan.blocks - 1) * super->block_bytes, block, super->block_bytes);
@@ -37,7 +37,6 @@ static struct frozen *freeze_block(const struct journal *journal, uint64_t pblk,
     memcpy(copy->page.data, block, block_bytes);
     copy->frozen.pblk = pblk;
     copy->frozen.copy = &copy->page;
-    copy->frozen.is_escaped = jbd2_escape(copy->page.data);
     return &copy->frozen;
 }
 
@@ -53,7 +52,7 @@ static void freeze_changes(struct commit *commit, struct overlay *changes)
         uint64_t pblk = offset / block_bytes;
         overlay_read(changes, offset, after, block_bytes);
         /* A write may mend a block that cannot be read. */
-        int err = device_read(journal->device, offset, before, block_bytes);
+        int err = device_read_stored(journal->device, offset, before, block_bytes);
         if (!err && memcmp(before, after, block_bytes) == 0)
             continue;
         commit->frozen = grow_array(commit->frozen, &capacity, commit->frozen_count + 1,

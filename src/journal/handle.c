@@ -6,6 +6,7 @@ struct transaction *transaction_create(tid_t tid)
     struct transaction *transaction = must_zalloc(sizeof(*transaction));
     transaction->tid = tid;
     TAILQ_INIT(&transaction->data);
+    transaction->standing_sum = JBD2_EMPTY_SUM;
     return transaction;
 }
 
@@ -50,6 +51,7 @@ static void join_running(struct journal *journal, unsigned credits, struct handl
         } else {
             tid_t full = running->tid;
             pthread_mutex_unlock(&journal->mutex);
+            journal_check_source(journal);
             journal_commit(journal, full);
             pthread_mutex_lock(&journal->mutex);
         }
@@ -81,16 +83,38 @@ int journal_stop(struct handle *handle, int result)
     struct transaction *transaction = handle->transaction;
     transaction->credits -= handle->credits;
     transaction->flush_ticket = max_u64(transaction->flush_ticket, handle->flush_ticket);
+    journal->changes_stopped += handle->has_changes;
+    transaction->exposes_data |= handle->exposes_data;
     if (--transaction->handles == 0 || !transaction->is_closing)
         waitq_wake_all(&journal->running_changed);
     pthread_mutex_unlock(&journal->mutex);
     return result;
 }
 
+unsigned journal_fair_credits(const struct journal *journal)
+{
+    return journal->max_transaction_blocks * 3 / 4;
+}
+
+/* So that a long operation spans transactions only if it must. */
+static bool extend(struct handle *handle, unsigned credits)
+{
+    struct journal *journal = handle->journal;
+    struct transaction *transaction = handle->transaction;
+    pthread_mutex_lock(&journal->mutex);
+    bool fits = has_room(journal, blocks_in(journal, transaction) + transaction->credits, credits);
+    if (fits) {
+        transaction->credits += credits;
+        handle->credits += credits;
+    }
+    pthread_mutex_unlock(&journal->mutex);
+    return fits;
+}
+
 int journal_renew(struct handle *handle, unsigned credits)
 {
     struct journal *journal = handle->journal;
-    if (handle->credits < credits) {
+    if (handle->credits < credits && !extend(handle, credits)) {
         journal_stop(handle, 0);
         join_running(journal, 2 * credits, handle);
     }
@@ -106,10 +130,26 @@ void handle_spend_credit(struct handle *handle)
     }
 }
 
+static void swap_buffers(struct transaction *transaction, struct page *buffer, size_t place)
+{
+    struct page *other = transaction->buffers[place];
+    other->transaction_slot = buffer->transaction_slot;
+    transaction->buffers[other->transaction_slot - 1] = other;
+    buffer->transaction_slot = place + 1;
+    transaction->buffers[place] = buffer;
+}
+
+static void leave_standing_buffers(struct transaction *transaction, struct page *buffer)
+{
+    if (buffer->transaction_slot <= transaction->standing_buffers)
+        swap_buffers(transaction, buffer, --transaction->standing_buffers);
+}
+
 void journal_dirty(struct handle *handle, struct page *buffer)
 {
     struct journal *journal = handle->journal;
     struct transaction *transaction = handle->transaction;
+    DEBUG_ASSERT(lock_rank_is_held(RANK_HANDLE));
     handle->has_changes = true;
     pthread_mutex_lock(&journal->mutex);
     if (buffer->transaction_slot == 0) {
@@ -118,17 +158,26 @@ void journal_dirty(struct handle *handle, struct page *buffer)
                                           transaction->buffer_count + 1, sizeof(buffer));
         transaction->buffers[transaction->buffer_count++] = buffer;
         buffer->transaction_slot = transaction->buffer_count;
-        page_hold(journal->cache, buffer);
+        page_hold(buffer);
     }
+    leave_standing_buffers(transaction, buffer);
     pthread_mutex_unlock(&journal->mutex);
+}
+
+void journal_dirty_unplanned(struct handle *handle, struct page *buffer)
+{
+    pthread_mutex_lock(&handle->journal->mutex);
+    handle->credits++;
+    handle->transaction->credits++;
+    pthread_mutex_unlock(&handle->journal->mutex);
+    journal_dirty(handle, buffer);
 }
 
 static void remove_buffer(struct journal *journal, struct transaction *transaction,
                           struct page *buffer)
 {
-    struct page *last = transaction->buffers[--transaction->buffer_count];
-    transaction->buffers[buffer->transaction_slot - 1] = last;
-    last->transaction_slot = buffer->transaction_slot;
+    leave_standing_buffers(transaction, buffer);
+    swap_buffers(transaction, buffer, --transaction->buffer_count);
     buffer->transaction_slot = 0;
     page_put(journal->cache, buffer);
 }
@@ -151,9 +200,10 @@ void journal_forget(struct handle *handle, uint64_t pblk)
         return;
     handle->has_changes = true;
     pthread_mutex_lock(&journal->mutex);
+    bool may_be_standing = buffer->transaction_slot != 0 && transaction->standing_blocks > 0;
     if (buffer->transaction_slot != 0)
         remove_buffer(journal, transaction, buffer);
-    if (buffer->log_copies > 0)
+    if (buffer->log_copies > 0 || may_be_standing)
         transaction_revoke(transaction, pblk);
     pthread_mutex_unlock(&journal->mutex);
     page_put(journal->cache, buffer);

@@ -27,6 +27,14 @@ bool log_must_rewind(const struct journal *journal, size_t blocks)
            journal->head + blocks >= journal->super.end;
 }
 
+struct log_half log_half_at(const struct journal *journal, uint32_t position)
+{
+    const struct jbd2_super *super = &journal->super;
+    uint32_t middle = super->first + log_capacity(journal) / 2;
+    return position < middle || position >= super->end ? (struct log_half){super->first, middle}
+                                                       : (struct log_half){middle, super->end};
+}
+
 uint64_t log_offset(const struct journal *journal, uint32_t position)
 {
     size_t low = 0;
@@ -42,7 +50,10 @@ uint64_t log_offset(const struct journal *journal, uint32_t position)
     return (extent->pblk + position - extent->lblk) * journal->super.block_bytes;
 }
 
-/* Far from whatever the log's blocks still hold: even another volume's passes a v1 checksum. */
+/*
+ * Far from any number that the log's blocks still hold: even another volume's log passes a v1
+ * checksum.
+ */
 tid_t log_fresh_tid(const struct journal *journal)
 {
     return (tid_t)journal->super.sequence + (1U << 24) + random_u32() % (1U << 28);
@@ -63,10 +74,12 @@ int log_write_tail(struct journal *journal, uint32_t start, tid_t tid)
     return write_super(journal, &super);
 }
 
-static int read_super(struct journal *journal, uint32_t block_bytes)
+typedef int device_reader(struct device *device, uint64_t offset, void *buffer, size_t bytes);
+
+static int read_super(struct journal *journal, uint32_t block_bytes, device_reader *reader)
 {
-    int err = device_read(journal->device, journal->extents[0].pblk * block_bytes,
-                          journal->super_block, block_bytes);
+    int err = reader(journal->device, journal->extents[0].pblk * block_bytes, journal->super_block,
+                     block_bytes);
     if (err)
         return err;
     const char *problem = jbd2_super_decode(journal->super_block, &journal->super);
@@ -76,20 +89,23 @@ static int read_super(struct journal *journal, uint32_t block_bytes)
         journal->super.file_end > extent_end(&journal->extents[journal->extent_count - 1]))
         problem = "the log is longer than its file";
     if (problem)
-        return log_failure(problem_errno(problem), "%s: the journal is damaged (%s); run e2fsck",
-                           journal->device->path, problem);
+        return log_failure(
+            problem_errno(problem),
+            "%s: the journal is damaged (%s); run e2fsck, or mount with -o ro,norecovery",
+            journal->device->path, problem);
     return 0;
 }
 
-int journal_open(struct device *device, const struct journal_layout *layout,
-                 struct journal **opened)
+static int open_with(struct device *device, const struct journal_layout *layout,
+                     device_reader *reader, struct journal **opened)
 {
     size_t map_bytes = layout->extent_count * sizeof(struct extent);
-    struct journal *journal = must_alloc(sizeof(*journal));
+    struct journal *journal = must_zalloc_aligned(sizeof(*journal));
     *journal = (struct journal){
         .device = device,
         .extent_count = layout->extent_count,
         .volume_blocks = layout->volume_blocks,
+        .mounted_ns = layout->mounted_ns,
         .super.block_bytes = layout->block_bytes,
         .super_block = must_alloc_aligned(layout->block_bytes, layout->block_bytes),
         .mutex = PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP,
@@ -97,7 +113,7 @@ int journal_open(struct device *device, const struct journal_layout *layout,
     int err = 0;
     if (has_log(journal)) {
         journal->extents = memcpy(must_alloc(map_bytes), layout->extents, map_bytes);
-        err = read_super(journal, layout->block_bytes);
+        err = read_super(journal, layout->block_bytes, reader);
     }
     journal->opened_super = journal->super;
     if (err) {
@@ -106,6 +122,23 @@ int journal_open(struct device *device, const struct journal_layout *layout,
     }
     *opened = journal;
     return 0;
+}
+
+int journal_open(struct device *device, const struct journal_layout *layout,
+                 struct journal **opened)
+{
+    return open_with(device, layout, device_read, opened);
+}
+
+int journal_reopen_stored(struct journal **journal)
+{
+    struct journal *old = *journal;
+    struct journal_layout layout = {old->extents, old->extent_count, old->super.block_bytes,
+                                    old->volume_blocks, old->mounted_ns};
+    int err = open_with(old->device, &layout, device_read_stored, journal);
+    if (!err)
+        journal_close(old);
+    return err;
 }
 
 bool journal_needs_replay(const struct journal *journal)
@@ -118,13 +151,24 @@ bool journal_recorded_error(const struct journal *journal)
     return journal->super.error != 0;
 }
 
-/* Replay takes a torn one-write commit whole or not at all only under the v1 checksum. */
-static void choose_features(struct jbd2_super *super, const struct journal_config *config)
+/* Replay takes a torn commit whole or not at all only under the v1 checksum. See invariant 8. */
+static bool wants_whole_sum(const struct journal_config *config, bool has_orphans)
 {
-    super->end = config->has_fast_commit ? jbd2_end_before_fast_commits(super) : super->file_end;
+    return config->mode == COMMIT_AUTO && !(has_orphans && config->has_checksums);
+}
+
+bool log_needs_other_features(const struct journal *journal, bool has_orphans)
+{
+    return wants_whole_sum(&journal->config, has_orphans) != log_has_whole_sum(journal);
+}
+
+void log_choose_features(struct journal *journal, bool has_orphans)
+{
+    struct jbd2_super *super = &journal->super;
+    const struct journal_config *config = &journal->config;
     super->compat &= ~JBD2_COMPAT_CHECKSUM;
     super->incompat = JBD2_INCOMPAT_REVOKE | (config->has_64bit ? JBD2_INCOMPAT_64BIT : 0);
-    if (config->mode == COMMIT_AUTO) {
+    if (wants_whole_sum(config, has_orphans)) {
         super->compat |= JBD2_COMPAT_CHECKSUM;
         super->incompat |= JBD2_INCOMPAT_ASYNC_COMMIT;
     } else if (config->has_checksums) {
@@ -132,16 +176,27 @@ static void choose_features(struct jbd2_super *super, const struct journal_confi
     }
 }
 
-static int start_log(struct journal *journal, tid_t tid)
+int journal_wake(struct journal *journal)
 {
-    struct jbd2_super *super = &journal->super;
-    super->error = 0;
-    journal->head = super->first;
-    int err = log_write_tail(journal, super->first, tid);
-    if (!err)
-        chore_start(&journal->checkpointer, sched_background_worker(journal->device->sched),
-                    "the checkpointer", checkpointer_main, journal);
-    return err;
+    pthread_mutex_lock(&journal->mutex);
+    journal->is_resting = false;
+    journal->head = journal->super.first;
+    journal->has_committed_orphans = has_orphans(journal);
+    log_choose_features(journal, journal->has_committed_orphans);
+    tid_t tid = journal->committed_tid + 1;
+    pthread_mutex_unlock(&journal->mutex);
+    return has_log(journal) ? log_write_tail(journal, journal->super.first, tid) : 0;
+}
+
+int log_mark_empty(struct journal *journal)
+{
+    struct jbd2_super super = journal->super;
+    super.start = 0;
+    super.sequence = journal->committed_tid + 1;
+    /* After a crash, the v1 checksum that we found was our own. */
+    super.compat = journal->opened_super.compat & ~JBD2_COMPAT_CHECKSUM;
+    super.incompat = journal->opened_super.incompat & ~JBD2_INCOMPAT_ASYNC_COMMIT;
+    return write_super(journal, &super);
 }
 
 int journal_activate(struct journal *journal, struct cache *cache,
@@ -149,44 +204,41 @@ int journal_activate(struct journal *journal, struct cache *cache,
 {
     journal->cache = cache;
     journal->config = *config;
-    if (has_log(journal))
-        choose_features(&journal->super, config);
+    struct jbd2_super *super = &journal->super;
+    super->end = config->has_fast_commit ? jbd2_end_before_fast_commits(super) : super->file_end;
     /* A quarter leaves room for descriptors, and for the revokes of open handles. */
     size_t log_share = has_log(journal) ? log_capacity(journal) / 4 : SIZE_MAX;
+    /* With a standing record, logged data takes the place of dirty data in the cache. */
+    size_t cache_share = cache->page_count / (config->keeps_standing ? 6 : 16);
     journal->max_transaction_blocks =
-        max_u64(min_u64(log_share, cache->page_count / 16), MIN_TRANSACTION_BLOCKS);
+        max_u64(min_u64(log_share, cache_share), MIN_TRANSACTION_BLOCKS);
 
     tid_t tid = log_fresh_tid(journal);
     journal->committed_tid = tid - 1;
     journal->running = transaction_create(tid);
-    return has_log(journal) ? start_log(journal, tid) : 0;
-}
-
-int journal_deactivate(struct journal *journal)
-{
-    chore_stop(&journal->checkpointer);
-    int err = journal_commit_all(journal);
-    if (!err)
-        err = journal_checkpoint(journal);
-    if (err || !has_log(journal))
-        return err;
-    if (journal->config.restores_features) {
-        /* After a crash, what we found was our own. */
-        journal->super.compat = journal->opened_super.compat & ~JBD2_COMPAT_CHECKSUM;
-        journal->super.incompat = journal->opened_super.incompat & ~JBD2_INCOMPAT_ASYNC_COMMIT;
-    }
-    return log_write_tail(journal, 0, journal->committed_tid + 1);
+    super->error = 0;
+    int err = journal_wake(journal);
+    if (!err && has_log(journal))
+        service_start(&journal->checkpointer, sched_background_worker(journal->device->sched),
+                      "the checkpointer", checkpointer_main, journal);
+    return err;
 }
 
 void journal_close(struct journal *journal)
 {
-    chore_stop(&journal->checkpointer);
+    service_stop(&journal->checkpointer);
     checkpoint_discard(journal);
     if (journal->running)
         transaction_destroy(journal, journal->running);
     free(journal->super_block);
     free(journal->extents);
     free(journal);
+}
+
+void journal_check_source(struct journal *journal)
+{
+    if (journal->config.check_source && !journal->is_aborted)
+        journal->config.check_source(journal->config.context);
 }
 
 void journal_abort(struct journal *journal, const char *why)
@@ -211,8 +263,7 @@ int journal_record_error(struct journal *journal)
     if (!has_log(journal))
         return 0;
     pthread_mutex_lock(&journal->mutex);
-    while (journal->is_checkpointing)
-        waitq_wait(&journal->checkpoint_ended, &journal->mutex, "a checkpoint");
+    checkpoint_wait_for_turn(journal);
     pthread_mutex_unlock(&journal->mutex);
 
     struct jbd2_super super;

@@ -1,4 +1,4 @@
-/* A transaction's record in the log, and the three ways of making it durable. */
+/* A transaction's record in the log, and the ways of writing it. */
 #include "base/counters.h"
 #include "journal/internal.h"
 
@@ -8,17 +8,30 @@
 struct record {
     struct commit *commit;
     struct journal *journal;
-    struct page **control_blocks; /* revoke, descriptor and commit blocks */
-    size_t control_count;
+    struct page **own_blocks; /* revoke, descriptor and commit blocks, and escaped copies */
+    size_t own_count;
+    size_t own_capacity;
+    const uint8_t *first_descriptor;
     uint32_t whole_sum;
     struct io_batch batch;
+    bool holds_link_back; /* the first block, which links it, is not sent with the rest */
 };
+
+/* A torn list of tags could send a replay round the log, and back into a long standing record. */
+static unsigned tags_per_descriptor(const struct commit *commit)
+{
+    struct jbd2_super super = commit->journal->super;
+    if (commit->is_segment)
+        super.block_bytes = commit->journal->device->lba_bytes;
+    return jbd2_tags_per_descriptor(&super);
+}
 
 static size_t control_blocks(const struct commit *commit)
 {
     const struct jbd2_super *super = &commit->journal->super;
-    return div_round_up(commit->transaction->revoke_count, jbd2_revokes_per_block(super)) +
-           div_round_up(commit->frozen_count, jbd2_tags_per_descriptor(super)) + 1;
+    size_t revokes = commit->journal->config.keeps_standing ? 0 : commit->transaction->revoke_count;
+    return div_round_up(revokes, jbd2_revokes_per_block(super)) +
+           div_round_up(commit->frozen_count, tags_per_descriptor(commit)) + 1;
 }
 
 size_t record_blocks(const struct commit *commit)
@@ -26,18 +39,34 @@ size_t record_blocks(const struct commit *commit)
     return control_blocks(commit) + commit->frozen_count;
 }
 
-static uint8_t *new_control_block(struct record *record)
+static struct record begin_record(struct commit *commit, uint32_t whole_sum)
+{
+    return (struct record){.commit = commit, .journal = commit->journal, .whole_sum = whole_sum};
+}
+
+static int end_record(struct record *record, int result)
+{
+    pages_put(record->journal->cache, record->own_blocks, record->own_count);
+    free(record->own_blocks);
+    return result;
+}
+
+static uint8_t *new_block(struct record *record)
 {
     struct page *page = page_alloc(record->journal->cache);
-    record->control_blocks[record->control_count++] = page;
+    record->own_blocks =
+        grow_array(record->own_blocks, &record->own_capacity, record->own_count + 1, sizeof(page));
+    record->own_blocks[record->own_count++] = page;
     return page->data;
 }
 
 static void put_at_position(struct record *record, const uint8_t *block)
 {
     struct journal *journal = record->journal;
-    io_batch_add(&record->batch, log_offset(journal, record->commit->position), block,
-                 journal->super.block_bytes);
+    if (!record->holds_link_back)
+        io_batch_add(&record->batch, log_offset(journal, record->commit->position), block,
+                     journal->super.block_bytes);
+    record->holds_link_back = false;
 }
 
 static void append(struct record *record, const uint8_t *block)
@@ -58,11 +87,21 @@ static void append_revokes(struct record *record)
     const struct transaction *transaction = record->commit->transaction;
     unsigned per_block = jbd2_revokes_per_block(super);
     for (size_t done = 0; done < transaction->revoke_count; done += per_block) {
-        uint8_t *block = new_control_block(record);
+        uint8_t *block = new_block(record);
         jbd2_revoke_encode(super, transaction->tid, transaction->revokes + done,
                            min_u64(per_block, transaction->revoke_count - done), block);
         append(record, block);
     }
+}
+
+/* Readers and checkpoints go on using the block itself, so one that needs escaping is copied. */
+static const uint8_t *as_logged(struct record *record, const uint8_t *block)
+{
+    if (!jbd2_needs_escape(block))
+        return block;
+    uint8_t *escaped = memcpy(new_block(record), block, record->journal->super.block_bytes);
+    jbd2_escape(escaped);
+    return escaped;
 }
 
 static void append_copies(struct record *record)
@@ -70,22 +109,26 @@ static void append_copies(struct record *record)
     const struct jbd2_super *super = &record->journal->super;
     const struct commit *commit = record->commit;
     tid_t tid = commit->transaction->tid;
-    unsigned per_descriptor = jbd2_tags_per_descriptor(super);
-    struct jbd2_tag *tags =
-        must_alloc(min_u64(per_descriptor, commit->frozen_count) * sizeof(*tags));
+    unsigned per_descriptor = min_u64(tags_per_descriptor(commit), commit->frozen_count);
+    struct jbd2_tag *tags = must_alloc(per_descriptor * sizeof(*tags));
+    const uint8_t **blocks = must_alloc(per_descriptor * sizeof(*blocks));
     for (size_t done = 0; done < commit->frozen_count; done += per_descriptor) {
         struct frozen **frozen = commit->frozen + done;
         unsigned count = min_u64(per_descriptor, commit->frozen_count - done);
-        for (unsigned i = 0; i < count; i++)
-            tags[i] = (struct jbd2_tag){frozen[i]->pblk,
-                                        jbd2_tag_checksum(super, tid, frozen[i]->copy->data),
-                                        frozen[i]->is_escaped};
-        uint8_t *descriptor = new_control_block(record);
+        for (unsigned i = 0; i < count; i++) {
+            blocks[i] = as_logged(record, frozen[i]->copy->data);
+            tags[i] = (struct jbd2_tag){frozen[i]->pblk, jbd2_tag_checksum(super, tid, blocks[i]),
+                                        blocks[i] != frozen[i]->copy->data};
+        }
+        uint8_t *descriptor = new_block(record);
         jbd2_descriptor_encode(super, tid, tags, count, descriptor);
+        if (done == 0)
+            record->first_descriptor = descriptor;
         append_and_sum(record, descriptor);
         for (unsigned i = 0; i < count; i++)
-            append_and_sum(record, frozen[i]->copy->data);
+            append_and_sum(record, blocks[i]);
     }
+    free(blocks);
     free(tags);
 }
 
@@ -97,7 +140,7 @@ static void blank_commit_place(struct record *record)
 {
     const struct jbd2_super *super = &record->journal->super;
     if (jbd2_has_block_checksums(super) && super->block_bytes > record->journal->device->lba_bytes)
-        put_at_position(record, memset(new_control_block(record), 0, super->block_bytes));
+        put_at_position(record, memset(new_block(record), 0, super->block_bytes));
 }
 
 static uint8_t *build_commit_block(struct record *record)
@@ -106,7 +149,7 @@ static uint8_t *build_commit_block(struct record *record)
     /* Replay takes a time that goes backwards as the sign of a stale block. */
     struct timespec now = wall_clock();
     now.tv_sec = journal->last_commit_seconds = max_u64(now.tv_sec, journal->last_commit_seconds);
-    uint8_t *block = new_control_block(record);
+    uint8_t *block = new_block(record);
     jbd2_commit_encode(&journal->super, record->commit->transaction->tid, now, record->whole_sum,
                        block);
     return block;
@@ -128,20 +171,38 @@ static bool one_write_is_safe(const struct commit *commit)
     /* The checksum leaves out revokes. And to Linux and e2fsck, "torn at 0" means "not torn". */
     bool replay_sees_tears =
         commit->transaction->revoke_count == 0 && (uint32_t)commit->transaction->tid != 0;
-    return journal->config.mode == COMMIT_AUTO && replay_sees_tears &&
+    return journal->config.mode == COMMIT_AUTO && log_has_whole_sum(journal) && replay_sees_tears &&
            ordered_data_is_durable(commit) && !journal->is_aborted;
 }
 
-static int write_at_once(struct record *record)
+int record_write_whole(struct commit *commit, enum io_op op)
 {
-    io_batch_begin(&record->batch, record->journal->device, IO_WRITE_FUA);
-    append_copies(record);
-    append(record, build_commit_block(record));
-    io_batch_submit(&record->batch);
-    page_pool_refill(record->journal->cache);
-    int err = io_batch_wait(&record->batch);
-    COUNT(commits_one_write, !err);
-    return err;
+    struct record record = begin_record(commit, JBD2_EMPTY_SUM);
+    io_batch_begin(&record.batch, record.journal->device, op);
+    append_copies(&record);
+    append(&record, build_commit_block(&record));
+    io_batch_submit(&record.batch);
+    page_pool_refill(record.journal->cache);
+    return end_record(&record, io_batch_wait(&record.batch));
+}
+
+/* A commit block and a segment's descriptor differ only in their first sector. */
+int record_extend(struct commit *segment, uint32_t *whole_sum, bool replaces_commit_block)
+{
+    struct device *device = segment->journal->device;
+    uint64_t link_offset = log_offset(segment->journal, segment->position);
+    struct record record = begin_record(segment, *whole_sum);
+    record.holds_link_back = replaces_commit_block;
+    io_batch_begin(&record.batch, device, IO_WRITE);
+    append_copies(&record);
+    put_at_position(&record, build_commit_block(&record));
+    *whole_sum = record.whole_sum;
+    int err = io_batch_wait(&record.batch);
+    if (!err && replaces_commit_block) {
+        io_batch_add(&record.batch, link_offset, record.first_descriptor, device->lba_bytes);
+        err = io_batch_wait(&record.batch);
+    }
+    return end_record(&record, err);
 }
 
 static int write_in_steps(struct record *record)
@@ -176,18 +237,14 @@ static int write_in_steps(struct record *record)
 
 int record_write(struct commit *commit)
 {
-    struct journal *journal = commit->journal;
-    struct record record = {
-        .commit = commit,
-        .journal = journal,
-        /* One more, for blank_commit_place(). */
-        .control_blocks = must_alloc((control_blocks(commit) + 1) * sizeof(struct page *)),
-        .whole_sum = JBD2_EMPTY_SUM,
-    };
-    bool is_short = record_blocks(commit) * journal->super.block_bytes <= ONE_WRITE_BYTES;
-    int err =
-        is_short && one_write_is_safe(commit) ? write_at_once(&record) : write_in_steps(&record);
-    pages_put(journal->cache, record.control_blocks, record.control_count);
-    free(record.control_blocks);
-    return err;
+    commit->log_blocks = record_blocks(commit);
+    bool is_short =
+        (uint64_t)commit->log_blocks * commit->journal->super.block_bytes <= ONE_WRITE_BYTES;
+    if (is_short && one_write_is_safe(commit)) {
+        int err = record_write_whole(commit, IO_WRITE_FUA);
+        COUNT(commits_one_write, !err);
+        return err;
+    }
+    struct record record = begin_record(commit, JBD2_EMPTY_SUM);
+    return end_record(&record, write_in_steps(&record));
 }

@@ -1,14 +1,10 @@
 /*
  * Replay of a dirty log, ours or the kernel's. One scan lists what the complete transactions hold;
- * then only the last word on each block counts, be it a copy or a revoke.
+ * then only the last record for each block counts, be it a copy or a revoke.
  */
 #include "base/counters.h"
 #include "base/log.h"
 #include "journal/internal.h"
-
-enum {
-    WINDOW_BLOCKS = 256
-};
 
 struct record {
     struct jbd2_tag tag;
@@ -29,41 +25,16 @@ struct replay {
     uint32_t distance; /* of the next block to scan */
     uint64_t last_commit_seconds;
     uint32_t whole_sum;
-    bool is_suspect;      /* the transaction being scanned has a bad checksum */
-    bool has_passed_torn; /* the one before it had, which only the log's last may */
-
-    uint8_t *window;
-    uint32_t window_distance;
-    uint32_t window_blocks;
+    bool is_suspect;   /* the transaction being scanned has a bad checksum */
+    bool is_past_torn; /* the previous one had a bad checksum, as only the log's last may */
+    struct log_end end;
+    struct log_window window;
 };
 
 static int refuse(const struct replay *replay, const char *problem)
 {
     return log_failure(problem_errno(problem), "%s: the journal's log is damaged (%s); run e2fsck",
                        replay->journal->device->path, problem);
-}
-
-/* The block is good until the next call. */
-static int read_log(struct replay *replay, uint32_t distance, uint8_t **block)
-{
-    struct journal *journal = replay->journal;
-    size_t block_bytes = replay->super->block_bytes;
-    if (distance - replay->window_distance >= replay->window_blocks) {
-        struct io_batch batch;
-        io_batch_begin(&batch, journal->device, IO_READ);
-        for (uint32_t i = 0; i < WINDOW_BLOCKS; i++) {
-            uint32_t position = log_advance(journal, replay->super->start, distance + i);
-            io_batch_add(&batch, log_offset(journal, position), replay->window + i * block_bytes,
-                         block_bytes);
-        }
-        int err = io_batch_wait(&batch);
-        if (err)
-            return err;
-        replay->window_distance = distance;
-        replay->window_blocks = WINDOW_BLOCKS;
-    }
-    *block = replay->window + (distance - replay->window_distance) * block_bytes;
-    return 0;
 }
 
 static void add_record(struct replay *replay, struct jbd2_tag tag, uint32_t distance)
@@ -75,6 +46,8 @@ static void add_record(struct replay *replay, struct jbd2_tag tag, uint32_t dist
 
 static int scan_descriptor(struct replay *replay, uint8_t *block)
 {
+    /* Without checksums, nothing else would keep a copy from going to block 0. */
+    replay->is_suspect |= jbd2_descriptor_hides_uuid(replay->super, block);
     uint32_t first_copy = replay->distance;
     size_t cursor = 0;
     struct jbd2_tag tag;
@@ -84,7 +57,7 @@ static int scan_descriptor(struct replay *replay, uint8_t *block)
         return 0;
 
     for (uint32_t distance = first_copy - 1; distance < replay->distance; distance++) {
-        int err = read_log(replay, distance, &block);
+        int err = log_window_read(&replay->window, distance, &block);
         if (err)
             return err;
         replay->whole_sum = jbd2_whole_sum_add(replay->super, replay->whole_sum, block);
@@ -106,18 +79,23 @@ static int scan_commit(struct replay *replay, const uint8_t *block)
 {
     uint64_t seconds = jbd2_commit_seconds(block);
     bool is_stale = seconds < replay->last_commit_seconds;
-    if (replay->has_passed_torn)
+    if (replay->is_past_torn)
         return is_stale ? 0 : refuse(replay, BAD_CHECKSUM);
     if (replay->is_suspect || !jbd2_commit_checksum_ok(replay->super, block, replay->whole_sum)) {
         if (is_stale)
             return 0;
-        replay->has_passed_torn = replay->super->incompat & JBD2_INCOMPAT_ASYNC_COMMIT;
-        return replay->has_passed_torn ? 1 : refuse(replay, BAD_CHECKSUM);
+        replay->is_past_torn = replay->super->incompat & JBD2_INCOMPAT_ASYNC_COMMIT;
+        return replay->is_past_torn ? 1 : refuse(replay, BAD_CHECKSUM);
     }
     replay->last_commit_seconds = seconds;
     replay->committed_count = replay->count;
     replay->transactions++;
     replay->whole_sum = JBD2_EMPTY_SUM;
+    /* Without block checksums, a descriptor with a damaged type gets this far. */
+    if (jbd2_commit_is_well_formed(block))
+        replay->end =
+            (struct log_end){replay->distance, replay->super->sequence + replay->transactions,
+                             jbd2_commit_time_ns(block)};
     return 1;
 }
 
@@ -125,11 +103,10 @@ static int scan(struct replay *replay)
 {
     while (replay->distance < log_capacity(replay->journal)) {
         uint8_t *block;
-        int err = read_log(replay, replay->distance++, &block);
+        int err = log_window_read(&replay->window, replay->distance++, &block);
         if (err)
             return err;
-        uint32_t sequence =
-            replay->super->sequence + replay->transactions + replay->has_passed_torn;
+        uint32_t sequence = replay->super->sequence + replay->transactions + replay->is_past_torn;
         enum jbd2_block_type type = jbd2_block_type(block, sequence);
         if (type == JBD2_NOT_OURS)
             return 0;
@@ -189,7 +166,7 @@ static int verify_copies(struct replay *replay)
         if (record->tag.pblk >= replay->journal->volume_blocks)
             return refuse(replay, "it names a block outside the volume");
         uint8_t *copy;
-        int err = read_log(replay, record->distance, &copy);
+        int err = log_window_read(&replay->window, record->distance, &copy);
         if (err)
             return err;
         uint32_t sequence = replay->super->sequence + record->transaction;
@@ -204,17 +181,17 @@ static int apply_window(struct replay *replay, size_t *next)
 {
     size_t block_bytes = replay->super->block_bytes;
     uint8_t *copy;
-    int err = read_log(replay, replay->records[*next].distance, &copy);
+    int err = log_window_read(&replay->window, replay->records[*next].distance, &copy);
     if (err)
         return err;
     struct io_batch batch;
     io_batch_begin(&batch, replay->journal->device, IO_WRITE);
     for (; *next < replay->count; ++*next) {
         const struct record *record = &replay->records[*next];
-        uint32_t slot = record->distance - replay->window_distance;
-        if (slot >= replay->window_blocks)
+        uint32_t slot = record->distance - replay->window.distance;
+        if (slot >= replay->window.count)
             break;
-        copy = replay->window + slot * block_bytes;
+        copy = replay->window.blocks + slot * block_bytes;
         if (record->tag.is_escaped)
             jbd2_unescape(copy);
         io_batch_add(&batch, record->tag.pblk * block_bytes, copy, block_bytes);
@@ -225,21 +202,23 @@ static int apply_window(struct replay *replay, size_t *next)
 /* Call end_replay() whatever the result. */
 static int begin_replay(struct journal *journal, struct replay *replay, struct fast_commits *fast)
 {
-    size_t block_bytes = journal->super.block_bytes;
     *replay = (struct replay){
         .journal = journal,
         .super = &journal->super,
         .whole_sum = JBD2_EMPTY_SUM,
-        .window = must_alloc_aligned(block_bytes, WINDOW_BLOCKS * block_bytes),
+        .end = {.sequence = journal->super.sequence, .time_ns = journal->mounted_ns},
+        .window = log_window_open(journal),
     };
     int err = scan(replay);
+    if (!err && log_goes_on_past(&replay->window, &replay->end))
+        err = refuse(replay, "it breaks off, and whole commits follow");
     return err ? err
                : fast_commits_read(journal, journal->super.sequence + replay->transactions, fast);
 }
 
 static void end_replay(struct replay *replay)
 {
-    free(replay->window);
+    log_window_close(&replay->window);
     free(replay->records);
 }
 
@@ -283,7 +262,7 @@ int journal_replay(struct journal *journal, struct fast_commits *fast)
     COUNT(replayed_transactions, replay.transactions);
     struct jbd2_super *super = &journal->super;
     bool stays_open = fast->block_count > 0;
-    /* Otherwise skip one number: an unfinished transaction may have used it. */
+    /* Without fast commits, skip one number: an unfinished transaction may have used it. */
     super->sequence += replay.transactions + !stays_open;
     super->start = stays_open ? super->first : 0;
     return log_write_tail(journal, super->start, super->sequence);

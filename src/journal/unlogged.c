@@ -2,7 +2,7 @@
  */
 #include "journal/internal.h"
 
-/* Returns whether there were any, or an error. */
+/* Returns whether there were any such blocks, or an error. */
 static int write_home(struct commit *commit, bool new_ones)
 {
     struct journal *journal = commit->journal;
@@ -26,17 +26,25 @@ static int compare_places(const void *a, const void *b)
     return compare_frozen(*(struct frozen *const *)a, *(struct frozen *const *)b);
 }
 
-int unlogged_write(struct commit *commit)
+int unlogged_write_in_order(struct commit *commit)
 {
     struct journal *journal = commit->journal;
     struct device *device = journal->device;
+    struct transaction *transaction = commit->transaction;
     qsort(commit->frozen, commit->frozen_count, sizeof(*commit->frozen), compare_places);
     int result = write_home(commit, true);
-    transaction_wait_for_data(journal, commit->transaction);
-    if (result >= 0)
-        result = device_flush_through(device, result ? device_flush_ticket(device)
-                                                     : commit->transaction->flush_ticket);
-    if (result >= 0 && !journal->is_aborted)
+    transaction_wait_for_data(journal, transaction);
+    if (result > 0)
+        result = device_flush(device);
+    else if (result == 0 && transaction->exposes_data)
+        result = device_flush_through(device, transaction->flush_ticket);
+    if (result == 0 && !journal->is_aborted)
         result = write_home(commit, false);
-    return result < 0 || journal->is_aborted ? -EIO : device_flush(device);
+    return result < 0 || journal->is_aborted ? -EIO : 0;
+}
+
+int unlogged_write(struct commit *commit)
+{
+    int err = unlogged_write_in_order(commit);
+    return err ? err : device_flush(commit->journal->device);
 }

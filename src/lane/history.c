@@ -8,7 +8,7 @@ enum {
     EAGER_READS = 16,
 };
 
-/* Only those in the stretch where the read begins. */
+/* Only the pieces in the stretch where the read begins. */
 static uint32_t pieces_of(const struct carried_read *read)
 {
     uint64_t start = read->offset % LANE_STRETCH_BYTES;

@@ -4,7 +4,7 @@
 #include "lane/handover.h"
 #include "lane/history.h"
 #include "lane/lanes.h"
-#include "sched/chore.h"
+#include "sched/service.h"
 
 /* The daemon's side of one lane. Private to its watcher's worker, except where noted. */
 struct lane_end {
@@ -24,7 +24,7 @@ struct watcher {
     struct poller poller;
     struct lanes *lanes;
     struct worker *worker;
-    struct chore reaper;
+    struct service reaper;
     unsigned lane_count; /* under the mutex of `lanes` */
     atomic_bool is_wanted;
     LIST_HEAD(, lane_end) watched;

@@ -62,7 +62,7 @@ static void reaper_main(void *argument)
 {
     struct watcher *watcher = argument;
     uint64_t due_ns = NO_DEADLINE;
-    while (chore_wait(&watcher->reaper, due_ns)) {
+    while (service_wait(&watcher->reaper, due_ns)) {
         uint64_t now_ns = monotonic_ns();
         if (now_ns >= due_ns)
             due_ns = close_idle_lanes(watcher, false) > 0 ? now_ns + IDLE_NS : NO_DEADLINE;
@@ -90,7 +90,7 @@ struct lanes *lanes_create(struct sched *sched, struct fs *fs, enum lane_mode mo
 static int end_watcher(void *argument)
 {
     struct watcher *watcher = argument;
-    chore_stop(&watcher->reaper);
+    service_stop(&watcher->reaper);
     watcher_stop(watcher);
     close_idle_lanes(watcher, true);
     return 0;
@@ -105,12 +105,13 @@ void lanes_destroy(struct lanes *lanes)
     free(lanes);
 }
 
-int lanes_issue_pass(struct lanes *lanes, struct fs_file *file, struct lane_pass *pass)
+int lanes_issue_token(struct lanes *lanes, struct fs_file *file, struct lane_token *token)
 {
-    struct fs_pass issued = {0};
+    struct fs_token issued = {0};
     uint32_t ino = 0;
-    int err = lanes->mode == LANE_OFF ? -EOPNOTSUPP : fs_issue_pass(lanes->fs, file, &issued, &ino);
-    *pass = (struct lane_pass){lanes->id, issued.number, issued.secret, ino};
+    int err =
+        lanes->mode == LANE_OFF ? -EOPNOTSUPP : fs_issue_token(lanes->fs, file, &issued, &ino);
+    *token = (struct lane_token){lanes->id, issued.number, issued.secret, ino};
     return err;
 }
 
@@ -141,8 +142,8 @@ static int admit(void *argument)
         return err;
     }
     if (!watcher->reaper.run)
-        chore_start(&watcher->reaper, watcher->worker, "the lane reaper", reaper_main, watcher);
-    chore_kick(&watcher->reaper);
+        service_start(&watcher->reaper, watcher->worker, "the lane reaper", reaper_main, watcher);
+    service_kick(&watcher->reaper);
     watcher_watch(end);
     COUNT(lane_joins, 1);
     return 0;
@@ -169,4 +170,9 @@ void lanes_note_ordinary_read(struct lanes *lanes)
             !atomic_exchange(&end->watcher->is_wanted, true))
             worker_nudge(end->watcher->worker);
     pthread_mutex_unlock(&lanes->mutex);
+}
+
+bool lanes_are_watched_here(const struct lanes *lanes)
+{
+    return !LIST_EMPTY(&lanes->watchers[worker_self()->index].watched);
 }

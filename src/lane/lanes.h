@@ -6,6 +6,7 @@
 
 #include "fs/fs.h"
 #include "lane/protocol.h"
+#include "sched/worker.h"
 
 enum lane_mode {
     LANE_ON,
@@ -20,8 +21,10 @@ struct lanes *lanes_create(struct sched *sched, struct fs *fs, enum lane_mode mo
 void lanes_destroy(struct lanes *lanes);
 
 /* These are for fibers. */
-int lanes_issue_pass(struct lanes *lanes, struct fs_file *file, struct lane_pass *pass);
+int lanes_issue_token(struct lanes *lanes, struct fs_file *file, struct lane_token *token);
 /* -EDQUOT if that user, or the mount, has all the lanes that it may. */
 int lanes_join(struct lanes *lanes, uid_t uid, struct lane_join *join);
+/* True while this worker watches any lane. */
+bool lanes_are_watched_here(const struct lanes *lanes);
 /* After each read through FUSE. */
 void lanes_note_ordinary_read(struct lanes *lanes);

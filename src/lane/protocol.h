@@ -21,7 +21,7 @@
 #define LANE_STRETCH_BYTES (128 * KIB)
 
 /* The right to read one open file, until that is closed. */
-struct lane_pass {
+struct lane_token {
     uint64_t daemon; /* whose lanes take it */
     uint64_t number;
     uint64_t secret;
@@ -35,7 +35,7 @@ enum lane_state {
     /* The answers. */
     LANE_DELIVERED,
     LANE_DECLINED,
-    LANE_BAD_PASS,
+    LANE_BAD_TOKEN,
     LANE_CLOSED,
 };
 
@@ -50,13 +50,15 @@ enum lane_advice {
 struct lane {
     _Atomic uint32_t state;
     _Atomic uint32_t client_sleeps; /* on `state`, as a futex */
-    /* After clearing this the daemon looks at `state` once more; after asking, the client at this.
+    /*
+     * After clearing this flag the daemon looks at `state` once more. After asking, the client
+     * looks at this flag.
      */
     _Atomic uint32_t is_watched;
     _Atomic uint32_t wants_watching;
 
-    _Atomic uint64_t pass_number;
-    _Atomic uint64_t pass_secret;
+    _Atomic uint64_t token_number;
+    _Atomic uint64_t token_secret;
     _Atomic uint64_t offset;
     _Atomic uint64_t bytes;
     _Atomic uint32_t advice;
@@ -74,7 +76,7 @@ struct lane_join {
 };
 
 /* ioctls on a regular file that is open for reading. */
-#define LANE_GET_PASS _IOR(0xa5, 0xb0, struct lane_pass)
+#define LANE_GET_TOKEN _IOR(0xa5, 0xb0, struct lane_token)
 #define LANE_JOIN _IOWR(0xa5, 0xb1, struct lane_join)
 
 static inline socklen_t lane_mailbox_address(uint64_t mailbox, struct sockaddr_un *address)

@@ -24,15 +24,15 @@ static enum lane_state read_for(struct lane_end *end)
 {
     struct lanes *lanes = end->watcher->lanes;
     struct lane *lane = end->handover.memory;
-    struct fs_pass pass = {lane->pass_number, lane->pass_secret};
+    struct fs_token token = {lane->token_number, lane->token_secret};
     struct delivery delivery = {.lane = lane, .bytes = lane->bytes};
     uint64_t offset = lane->offset;
     if (delivery.bytes == 0 || delivery.bytes > LANE_MAX_BYTES || offset > INT64_MAX)
         return LANE_DECLINED;
     struct carried_read read = {.offset = offset, .bytes = delivery.bytes};
-    int err = fs_read_by_pass(lanes->fs, pass, offset, read.bytes, deliver, &delivery, &read.ino);
+    int err = fs_read_by_token(lanes->fs, token, offset, read.bytes, deliver, &delivery, &read.ino);
     if (err || !delivery.is_whole)
-        return err == -EBADF ? LANE_BAD_PASS : LANE_DECLINED;
+        return err == -EBADF ? LANE_BAD_TOKEN : LANE_DECLINED;
     read.needed_device = fiber_self()->request_began_ns == 0;
     atomic_store_explicit(&lane->advice, history_advise(lanes->history, &read, &end->eagerness),
                           memory_order_relaxed);
@@ -79,7 +79,7 @@ static bool take_request(struct lane_end *end)
 void watcher_watch(struct lane_end *end)
 {
     struct watcher *watcher = end->watcher;
-    watcher->worker->pollers[POLLER_LANES] = &watcher->poller;
+    worker_add_poller(&watcher->poller);
     end->was_used = true;
     end->handover.memory->wants_watching = false;
     worker_linger();
@@ -141,7 +141,8 @@ static void before_sleep(struct poller *poller)
 
 void watcher_init(struct watcher *watcher, struct lanes *lanes, struct worker *worker)
 {
-    watcher->poller = (struct poller){poll_lanes, is_hot, before_sleep};
+    watcher->poller =
+        (struct poller){.poll = poll_lanes, .is_hot = is_hot, .before_sleep = before_sleep};
     watcher->lanes = lanes;
     watcher->worker = worker;
 }
@@ -157,5 +158,5 @@ void watcher_stop(struct watcher *watcher)
     watcher->is_stopped = true;
     while (watcher->reads > 0)
         fiber_sleep(NS_PER_MS);
-    watcher->worker->pollers[POLLER_LANES] = NULL;
+    worker_remove_poller(&watcher->poller);
 }

@@ -3,11 +3,7 @@
 #include "lbio_uring/lbio.h"
 #include "lbio_uring/overlay.h"
 
-#include <sys/file.h>
 #include <unistd.h>
-
-/* Short, since some back ends hold up their worker meanwhile. */
-#define MAX_DISCARD_BYTES (64 * MIB)
 
 struct device *device_create(struct sched *sched, const char *path)
 {
@@ -18,6 +14,7 @@ struct device *device_create(struct sched *sched, const char *path)
     device->lba_bytes = 512;
     device->max_request_bytes = MIB;
     device->max_segments = UINT32_MAX;
+    device->max_discard_bytes = MAX_DISCARD_BYTES;
     device->has_volatile_cache = true;
     device->queues = lbio_queues_create(sched->config.workers);
     return device;
@@ -29,58 +26,19 @@ void device_close(struct device *device)
         device->backend->close(device);
     if (device->fd >= 0)
         close(device->fd);
-    for (unsigned i = 0; i < device->claim_count; i++) {
-        /* An inherited descriptor would keep its lock for as long as its giver has it. */
-        flock(device->claim_fds[i], LOCK_UN);
-        close(device->claim_fds[i]);
-    }
     overlay_destroy(device->overlay);
     free(device->queues);
     free(device->path);
+    free(device->block_path);
     free(device);
 }
 
-static int register_on_ring(struct ring *ring, void *argument)
+void device_drop_overlay(struct device *device)
 {
-    struct device *device = argument;
-    size_t count = div_round_up(device->fixed_bytes, FIXED_BUFFER_BYTES);
-    struct iovec *pieces = must_alloc(count * sizeof(*pieces));
-    for (size_t i = 0; i < count; i++) {
-        size_t offset = i * FIXED_BUFFER_BYTES;
-        pieces[i].iov_base = device->fixed_base + offset;
-        pieces[i].iov_len = min_u64(FIXED_BUFFER_BYTES, device->fixed_bytes - offset);
-    }
-    int err = io_uring_register_buffers(&ring->uring, pieces, count);
-    free(pieces);
-    return err;
-}
-
-static int unregister_on_ring(struct ring *ring, void *argument UNUSED)
-{
-    /* This fails where none were registered, and the other rings must still have their turn. */
-    io_uring_unregister_buffers(&ring->uring);
-    return 0;
-}
-
-void device_register_memory(struct device *device, void *base, size_t bytes)
-{
-    if (!device->backend->uses_ring)
-        return;
-    device->fixed_base = base;
-    device->fixed_bytes = bytes;
-    if (sched_each_ring(device->sched, register_on_ring, device) == 0)
-        device->use_fixed_buffers = true;
-    else
-        device_unregister_memory(device);
-}
-
-void device_unregister_memory(struct device *device)
-{
-    if (!device->fixed_base)
-        return;
-    device->use_fixed_buffers = false;
-    sched_each_ring(device->sched, unregister_on_ring, NULL);
-    device->fixed_base = NULL;
+    struct overlay *overlay = atomic_exchange(&device->overlay, NULL);
+    while (device->overlaid_reads > 0)
+        fiber_sleep(NS_PER_MS);
+    overlay_destroy(overlay);
 }
 
 static int transfer(struct device *device, enum io_op op, uint64_t offset, const void *buffer,
@@ -97,6 +55,15 @@ int device_read(struct device *device, uint64_t offset, void *buffer, size_t byt
     return transfer(device, IO_READ, offset, buffer, bytes);
 }
 
+int device_read_stored(struct device *device, uint64_t offset, void *buffer, size_t bytes)
+{
+    struct io_batch batch;
+    io_batch_begin(&batch, device, IO_READ);
+    batch.skips_overlay = true;
+    io_batch_add(&batch, offset, buffer, bytes);
+    return io_batch_wait(&batch);
+}
+
 int device_write_fua(struct device *device, uint64_t offset, const void *buffer, size_t bytes)
 {
     return transfer(device, IO_WRITE_FUA, offset, buffer, bytes);
@@ -105,8 +72,10 @@ int device_write_fua(struct device *device, uint64_t offset, const void *buffer,
 int device_discard(struct device *device, uint64_t offset, uint64_t bytes)
 {
     int err = 0;
-    for (uint64_t done = 0; !err && done < bytes; done += MAX_DISCARD_BYTES)
-        err = lbio_discard(device, offset + done, min_u64(bytes - done, MAX_DISCARD_BYTES));
+    for (uint64_t done = 0, piece; !err && done < bytes && device->can_discard; done += piece) {
+        piece = min_u64(bytes - done, device->max_discard_bytes);
+        err = lbio_discard(device, offset + done, piece);
+    }
     return device->can_discard ? err : -EOPNOTSUPP;
 }
 
@@ -117,10 +86,27 @@ uint64_t device_flush_ticket(struct device *device)
 
 bool device_is_flushed(struct device *device, uint64_t ticket)
 {
-    pthread_mutex_lock(&device->flush_mutex);
-    bool is_done = device->flushes_done >= ticket && !device->flush_error;
+    return (device->flushes_done >= ticket && !device->flush_error) || !device->has_volatile_cache;
+}
+
+static void wait_for_flush(struct device *device)
+{
+    waitq_wait(&device->flush_ended, &device->flush_mutex, "another's flush");
+}
+
+static void begin_flush_and_unlock(struct device *device)
+{
+    device->is_flushing = true;
     pthread_mutex_unlock(&device->flush_mutex);
-    return is_done || !device->has_volatile_cache;
+}
+
+static void lock_and_end_flush(struct device *device, int result)
+{
+    pthread_mutex_lock(&device->flush_mutex);
+    if (result)
+        device->flush_error = result;
+    device->is_flushing = false;
+    waitq_wake_all(&device->flush_ended);
 }
 
 int device_flush_through(struct device *device, uint64_t ticket)
@@ -129,18 +115,27 @@ int device_flush_through(struct device *device, uint64_t ticket)
         return 0;
     pthread_mutex_lock(&device->flush_mutex);
     while (device->flushes_done < ticket && !device->flush_error) {
-        if (device->flushes_started > device->flushes_done) {
-            waitq_wait(&device->flush_ended, &device->flush_mutex, "another's flush");
+        if (device->is_flushing) {
+            wait_for_flush(device);
             continue;
         }
         device->flushes_started++;
-        pthread_mutex_unlock(&device->flush_mutex);
-        int err = lbio_flush(device);
-        pthread_mutex_lock(&device->flush_mutex);
-        device->flush_error = err;
+        begin_flush_and_unlock(device);
+        lock_and_end_flush(device, lbio_flush(device));
         device->flushes_done++;
-        waitq_wake_all(&device->flush_ended);
     }
+    int err = device->flush_error;
+    pthread_mutex_unlock(&device->flush_mutex);
+    return err;
+}
+
+int device_flush_ranges(struct device *device, const struct byte_range *ranges, size_t count)
+{
+    pthread_mutex_lock(&device->flush_mutex);
+    while (device->is_flushing)
+        wait_for_flush(device);
+    begin_flush_and_unlock(device);
+    lock_and_end_flush(device, lbio_flush_ranges(device, ranges, count));
     int err = device->flush_error;
     pthread_mutex_unlock(&device->flush_mutex);
     return err;

@@ -2,10 +2,12 @@
 
 #include "base/counters.h"
 #include "base/log.h"
+#include "lbio_uring/host_syncs.h"
 #include "lbio_uring/overlay.h"
 
 enum {
     SEGMENT_BYTES = 4096,
+    SMALL_TRANSFER_BYTES = 65536,
     MAX_RETRIES = 4,
 };
 
@@ -66,6 +68,16 @@ static void return_tag(struct lbio *request)
     fiber_wake(waiter->fiber);
 }
 
+/* Counted before it is taken, so that device_drop_overlay() cannot miss this read. */
+static void hold_overlay(struct lbio *read)
+{
+    struct device *device = read->device;
+    device->overlaid_reads++;
+    read->overlay = device->overlay;
+    if (!read->overlay)
+        device->overlaid_reads--;
+}
+
 static void begin_request(struct io_batch *batch, uint64_t offset)
 {
     struct lbio *request = take_tag(batch->device);
@@ -76,6 +88,8 @@ static void begin_request(struct io_batch *batch, uint64_t offset)
     request->offset = offset;
     if (request->op == IO_WRITE_FUA && !batch->device->has_volatile_cache)
         request->op = IO_WRITE;
+    if (request->op == IO_READ && batch->device->overlay && !batch->skips_overlay)
+        hold_overlay(request);
     batch->growing = request;
     batch->pending++;
 }
@@ -85,7 +99,7 @@ static void count_request(const struct lbio *request)
     if (request->op == IO_READ) {
         COUNT(device_reads, 1);
         COUNT(device_read_bytes, request->bytes);
-    } else if (request->op == IO_FLUSH) {
+    } else if (request->op == IO_FLUSH || request->op == IO_FLUSH_RANGE) {
         COUNT(device_flushes, 1);
     } else if (request->op == IO_DISCARD) {
         COUNT(device_discarded_bytes, request->bytes);
@@ -117,13 +131,23 @@ static void start_growing_request(struct io_batch *batch)
     if (request->offset > device->size_bytes ||
         request->bytes > device->size_bytes - request->offset) {
         lbio_complete(request, -ENXIO);
+    } else if (request->op != IO_READ && device->has_other_writer) {
+        lbio_complete(request, -EROFS);
     } else if (request->op != IO_READ && device->read_only) {
         lbio_complete(request, device->overlay ? overlay_absorb(device->overlay, request) : -EROFS);
     } else {
         count_request(request);
         record_time_to_submit(fiber_self());
+        host_sync_begin(request);
         device->backend->start(request);
     }
+}
+
+static uint64_t bytes_left_in_chunk(const struct device *device, uint64_t offset)
+{
+    uint32_t chunk_bytes = device->chunk_bytes;
+    return chunk_bytes ? chunk_bytes - device_drive_position(device, offset) % chunk_bytes
+                       : UINT64_MAX;
 }
 
 /* Appends a piece that lies within one memory page, if the request can take it. */
@@ -135,7 +159,9 @@ static bool try_append(struct lbio *request, uint64_t offset, const uint8_t *pie
     bool is_new_segment = !adjoins || (uintptr_t)piece % SEGMENT_BYTES == 0;
     if (offset != request->offset + request->bytes ||
         request->bytes + bytes > request->device->max_request_bytes ||
-        (is_new_segment && request->segments == request->device->max_segments) ||
+        (request->bytes &&
+         request->bytes + bytes > bytes_left_in_chunk(request->device, request->offset)) ||
+        (is_new_segment && request->segments >= request->device->max_segments) ||
         (!adjoins && request->vector_count == LBIO_MAX_VECTORS))
         return false;
 
@@ -152,6 +178,8 @@ static bool try_append(struct lbio *request, uint64_t offset, const uint8_t *pie
 
 void io_batch_begin(struct io_batch *batch, struct device *device, enum io_op op)
 {
+    if (device->backend->before_batch)
+        device->backend->before_batch(device);
     *batch = (struct io_batch){.device = device, .op = op};
 }
 
@@ -160,6 +188,7 @@ void io_batch_add(struct io_batch *batch, uint64_t offset, const void *buffer, s
     DEBUG_ASSERT((offset | bytes | (uintptr_t)buffer) % batch->device->lba_bytes == 0);
     for (const uint8_t *at = buffer; bytes > 0;) {
         size_t piece = min_u64(bytes, SEGMENT_BYTES - (uintptr_t)at % SEGMENT_BYTES);
+        piece = min_u64(piece, bytes_left_in_chunk(batch->device, offset));
         while (!batch->growing || !try_append(batch->growing, offset, at, piece)) {
             start_growing_request(batch);
             begin_request(batch, offset);
@@ -174,8 +203,15 @@ void io_batch_submit(struct io_batch *batch)
 {
     if (!batch->growing)
         return;
+    bool can_wait = (batch->op == IO_READ || batch->op == IO_WRITE) && batch->pending == 1 &&
+                    batch->growing->bytes <= SMALL_TRANSFER_BYTES;
     start_growing_request(batch);
-    unplug(batch->device);
+    /*
+     * The worker's loop submits the batch with those of the ready fibers, which saves system calls
+     * and wakes the drive once.
+     */
+    if (!can_wait || !batch->device->backend->uses_ring || !worker_has_ready_fibers())
+        unplug(batch->device);
 }
 
 int io_batch_wait(struct io_batch *batch)
@@ -204,6 +240,18 @@ int lbio_flush(struct device *device)
     return io_batch_wait(&batch);
 }
 
+int lbio_flush_ranges(struct device *device, const struct byte_range *ranges, size_t count)
+{
+    struct io_batch batch;
+    io_batch_begin(&batch, device, IO_FLUSH_RANGE);
+    for (size_t i = 0; i < count; i++) {
+        start_growing_request(&batch);
+        begin_request(&batch, ranges[i].offset);
+        batch.growing->bytes = ranges[i].bytes;
+    }
+    return io_batch_wait(&batch);
+}
+
 int lbio_discard(struct device *device, uint64_t offset, uint32_t bytes)
 {
     struct io_batch batch;
@@ -215,24 +263,22 @@ int lbio_discard(struct device *device, uint64_t offset, uint32_t bytes)
 
 static void log_request_failure(const struct lbio *request, int error)
 {
-    static const char *const verbs[] = {"read", "write", "write", "flush", "discard"};
+    static const char *const verbs[] = {"read", "write", "write", "flush", "discard", "flush"};
     COUNT(device_errors, 1);
     if (log_allowed())
         log_line("%s: cannot %s %" PRIu32 " bytes at offset %" PRIu64 ": %s", request->device->path,
                  verbs[request->op], request->bytes, request->offset, strerror(-error));
 }
 
-void lbio_complete(struct lbio *request, int error)
+static void end_request(struct lbio *request, int error)
 {
     struct io_batch *batch = request->batch;
-    if (error == -EOPNOTSUPP && request->op == IO_DISCARD)
-        request->device->can_discard = false;
-    if (error) {
-        log_request_failure(request, error);
+    if (error)
         batch->error = -EIO;
-    } else if (request->op == IO_READ && request->device->overlay) {
-        overlay_patch(request->device->overlay, request);
-    }
+    else if (request->overlay)
+        overlay_patch(request->overlay, request);
+    if (request->overlay)
+        request->device->overlaid_reads--;
     worker_self()->device_requests--;
     return_tag(request);
     if (--batch->pending > 0)
@@ -241,6 +287,25 @@ void lbio_complete(struct lbio *request, int error)
         batch->on_done(batch);
     else if (batch->waiter)
         fiber_wake(batch->waiter);
+}
+
+static void end_after_other_syncs(void *request)
+{
+    end_request(request, host_sync_await_others(request));
+}
+
+void lbio_complete(struct lbio *request, int error)
+{
+    if (error == -EOPNOTSUPP && request->op == IO_DISCARD)
+        request->device->can_discard = false;
+    if (error)
+        log_request_failure(request, error);
+    if (request->is_host_sync)
+        error = host_sync_end(request, error);
+    if (request->is_host_sync && error == -EINPROGRESS)
+        fiber_spawn(worker_self(), "a sync of the image", end_after_other_syncs, request);
+    else
+        end_request(request, error);
 }
 
 bool lbio_retry(struct lbio *request)
@@ -252,19 +317,6 @@ bool lbio_retry(struct lbio *request)
     return true;
 }
 
-int lbio_fixed_buffer(const struct lbio *request)
-{
-    const struct device *device = request->device;
-    if (!device->use_fixed_buffers || request->vector_count != 1)
-        return -1;
-    uintptr_t first = (uintptr_t)request->vectors[0].iov_base - (uintptr_t)device->fixed_base;
-    uintptr_t last = first + request->bytes - 1;
-    if (first >= device->fixed_bytes || last >= device->fixed_bytes ||
-        first / FIXED_BUFFER_BYTES != last / FIXED_BUFFER_BYTES)
-        return -1;
-    return first / FIXED_BUFFER_BYTES;
-}
-
 struct io_uring_sqe *lbio_prepare_entry(struct lbio *request, void (*done)(struct ring_op *, int))
 {
     struct worker *worker = worker_self();
@@ -274,7 +326,8 @@ struct io_uring_sqe *lbio_prepare_entry(struct lbio *request, void (*done)(struc
     bool is_polled = worker->polled_ring && !needs_interrupt;
     COUNT(device_polled_commands, is_polled);
     request->ring_op.done = done;
-    return ring_prepare(is_polled ? worker->polled_ring : &worker->ring, &request->ring_op);
+    request->ring = is_polled ? worker->polled_ring : &worker->ring;
+    return ring_prepare(request->ring, &request->ring_op);
 }
 
 void lbio_unplug_ring(struct device *device UNUSED)

@@ -13,6 +13,6 @@ void overlay_destroy(struct overlay *overlay);
 int overlay_absorb(struct overlay *overlay, const struct lbio *write);
 void overlay_patch(struct overlay *overlay, const struct lbio *read);
 
-/* Moves `*offset` on to the first that was written. False if there is none. */
+/* Moves `*offset` on to the next offset that was written. False if there is none. */
 bool overlay_seek(struct overlay *overlay, uint64_t *offset);
 void overlay_read(struct overlay *overlay, uint64_t offset, uint8_t *memory, size_t bytes);

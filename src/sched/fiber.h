@@ -10,12 +10,15 @@
 #include "base/lists.h"
 #include "sched/context.h"
 
+struct fiber_lock;
 struct worker;
 
 typedef void fiber_fn(void *argument);
 
 /* Lock order, outermost first. Leaf pthread mutexes come after all of these. */
 enum lock_rank {
+    RANK_CONTENTS,
+    RANK_RANGE,
     RANK_RENAME,
     RANK_INODE,
     RANK_WRITEBACK,
@@ -24,6 +27,10 @@ enum lock_rank {
     RANK_BLOCK_MAP,
     RANK_ORPHANS,
     RANK_COUNT
+};
+
+enum {
+    MAX_HELD_LOCKS = 12
 };
 
 struct fiber {
@@ -40,6 +47,8 @@ struct fiber {
     enum latency submit_latency;
     atomic_bool is_queued;
     uint8_t locks_held[RANK_COUNT];
+    const struct fiber_lock *locks[MAX_HELD_LOCKS];
+    unsigned lock_count;
     /* Under the mutex of the wait queue that it is in. */
     struct fiber *next_waiter;
     bool wants_exclusive;

@@ -1,5 +1,6 @@
 /*
- * A worker's io_uring, shared by FUSE and the device. Only its own thread may touch it.
+ * A worker's io_uring, shared by the device and by whatever brings requests. Only its own thread
+ * may touch it.
  *
  * Linux 6.12 can read a deferred uring_cmd from its submission slot long after the submit, and so
  * send whatever the slot holds by then. Slots are therefore not used in rotation: an operation
@@ -14,9 +15,10 @@
 enum {
     /* Users keep their operations in flight within their shares. */
     RING_DEVICE_SLOTS = 128,
-    RING_FUSE_SLOTS = 376,
+    RING_CLIENT_SLOTS = 376,
     RING_SLOTS = 512,
-    RING_MAX_WATCHES = 2, /* the doorbell, and /dev/fuse */
+    RING_MAX_WATCHES = 2, /* the doorbell, and a poller's */
+    RING_BUFFER_SLOTS = 1024,
 };
 
 struct ring_op {
@@ -39,6 +41,8 @@ struct ring {
     struct ring_op *owners[RING_SLOTS];
     uint16_t free_slots[RING_SLOTS];
     unsigned free_count;
+    bool has_buffer[RING_BUFFER_SLOTS]; /* registered in that slot */
+    bool refuses_buffers;
 };
 
 int ring_open(struct ring *ring);

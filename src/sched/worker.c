@@ -11,7 +11,6 @@
 #define SPIN_FOR_DEVICE_NS (500 * NS_PER_US)
 #define SPIN_FOR_REQUEST_NS (50 * NS_PER_US)
 #define LINGER_NS (300 * NS_PER_US)
-#define AWAKE_NS NS_PER_MS
 
 struct errand {
     const char *name;
@@ -87,7 +86,7 @@ static bool run_ready_fibers(struct worker *worker)
     return last != NULL;
 }
 
-/* Returns the next deadline. Only a few chores ever hold a timer, so a list will do. */
+/* Returns the next deadline. Only a few services ever hold a timer, so a list will do. */
 static uint64_t fire_timers(struct worker *worker, uint64_t now_ns)
 {
     uint64_t next_ns = NO_DEADLINE;
@@ -114,13 +113,18 @@ static void sleep_until(struct worker *worker, uint64_t deadline_ns)
         worker->doorbell_armed = true;
         ring_watch(&worker->ring, worker->doorbell_fd, &worker->doorbell);
     }
-    for (unsigned i = 0; i < POLLER_KINDS; i++)
-        if (worker->pollers[i])
-            worker->pollers[i]->before_sleep(worker->pollers[i]);
+    struct poller *poller;
+    TAILQ_FOREACH (poller, &worker->pollers, link)
+        poller->before_sleep(poller);
     worker->is_asleep = true;
     if (!worker->has_mail && !worker->should_stop)
         ring_wait(&worker->ring, deadline_ns);
     worker->is_asleep = false;
+}
+
+bool worker_has_ready_fibers(void)
+{
+    return !TAILQ_EMPTY(&this_worker->ready);
 }
 
 void worker_linger(void)
@@ -128,27 +132,35 @@ void worker_linger(void)
     this_worker->lingers_until_ns = monotonic_ns() + LINGER_NS;
 }
 
-void worker_stay_awake(void)
+void worker_add_poller(struct poller *poller)
 {
-    this_worker->awake_until_ns = monotonic_ns() + AWAKE_NS;
+    if (!poller->is_added)
+        TAILQ_INSERT_TAIL(&this_worker->pollers, poller, link);
+    poller->is_added = true;
+}
+
+void worker_remove_poller(struct poller *poller)
+{
+    if (poller->is_added)
+        TAILQ_REMOVE(&this_worker->pollers, poller, link);
+    poller->is_added = false;
 }
 
 static bool should_spin(struct worker *worker, uint64_t now_ns, uint64_t idle_ns)
 {
     if (worker->sched->config.poll == POLL_OFF)
         return false;
-    /* Nothing on it would wake us. */
+    /* Nothing on the polled ring would wake us. */
     if (worker->polled_ring && !ring_is_idle(worker->polled_ring))
         return true;
     if (!spin_is_allowed(&worker->governor, now_ns))
         return false;
-    if (now_ns < worker->awake_until_ns)
-        return true;
     if (worker->device_requests > 0)
         return idle_ns < SPIN_FOR_DEVICE_NS;
     bool expects_request = idle_ns < SPIN_FOR_REQUEST_NS || now_ns < worker->lingers_until_ns;
-    for (unsigned i = 0; expects_request && i < POLLER_KINDS; i++)
-        if (worker->pollers[i] && worker->pollers[i]->is_hot(worker->pollers[i]))
+    struct poller *poller;
+    TAILQ_FOREACH (poller, &worker->pollers, link)
+        if (expects_request && poller->is_hot(poller))
             return true;
     return false;
 }
@@ -168,9 +180,9 @@ static void run_loop(struct worker *worker)
         worked |= ring_reap(&worker->ring) > 0;
         if (worker->polled_ring && !ring_is_idle(worker->polled_ring))
             worked |= ring_reap(worker->polled_ring) > 0;
-        for (unsigned i = 0; i < POLLER_KINDS; i++)
-            if (worker->pollers[i])
-                worked |= worker->pollers[i]->poll(worker->pollers[i]);
+        struct poller *poller;
+        TAILQ_FOREACH (poller, &worker->pollers, link)
+            worked |= poller->poll(poller);
 
         uint64_t now_ns = monotonic_ns();
         uint64_t deadline_ns = fire_timers(worker, now_ns);
@@ -256,6 +268,7 @@ static int start_worker(struct sched *sched, unsigned index)
     worker->index = index;
     worker->yield_state = sched->config.yield_seed + index;
     worker->doorbell.done = doorbell_rang;
+    TAILQ_INIT(&worker->pollers);
     TAILQ_INIT(&worker->ready);
     TAILQ_INIT(&worker->timers);
     TAILQ_INIT(&worker->inbox);
@@ -332,4 +345,9 @@ void sched_stop(struct sched *sched)
 struct worker *sched_background_worker(struct sched *sched)
 {
     return &sched->workers[sched->config.workers - 1];
+}
+
+void *sched_alloc_per_worker(const struct sched *sched, size_t item_bytes)
+{
+    return must_zalloc_aligned(sched->config.workers * item_bytes);
 }

@@ -34,12 +34,8 @@ struct poller {
     bool (*is_hot)(struct poller *poller);
     /* Arranges for new work to wake the worker, or to go elsewhere. */
     void (*before_sleep)(struct poller *poller);
-};
-
-enum poller_kind {
-    POLLER_FUSE,
-    POLLER_LANES,
-    POLLER_KINDS
+    TAILQ_ENTRY(poller) link;
+    bool is_added;
 };
 
 TAILQ_HEAD(fiber_queue, fiber);
@@ -53,12 +49,11 @@ struct worker {
     struct ring ring;
     struct ring *polled_ring; /* a second one, for the device, under iopoll and sqpoll */
     struct context context;
-    struct poller *pollers[POLLER_KINDS]; /* any may be NULL */
-    unsigned device_requests;             /* in flight */
+    TAILQ_HEAD(, poller) pollers;
+    unsigned device_requests; /* in flight */
     unsigned yield_state;
     struct spin_governor governor;
     uint64_t lingers_until_ns;
-    uint64_t awake_until_ns;
     struct fiber_queue ready;
     struct fiber_queue timers;
     SLIST_HEAD(, fiber) idle_fibers;
@@ -92,15 +87,20 @@ int sched_call(struct sched *sched, unsigned worker_index, int (*call)(void *), 
 int sched_each_ring(struct sched *sched, int (*visit)(struct ring *, void *), void *argument);
 /* Logs every fiber that is waiting, and for what. */
 void sched_dump(struct sched *sched);
-/* Where long-lived chores run: away from worker 0, which takes requests first. */
+/* Where long-lived services run: away from worker 0, which takes requests first. */
 struct worker *sched_background_worker(struct sched *sched);
+
+/* Zeroed, with one item for each worker. Give the type CACHE_ALIGNED; free() the array. */
+void *sched_alloc_per_worker(const struct sched *sched, size_t item_bytes);
 
 /* NULL outside a worker. */
 struct worker *worker_self(void);
+bool worker_has_ready_fibers(void);
 /* Lets this worker spin for longer than usual, since its next request is likely to be near. */
 void worker_linger(void);
-/* Has this worker spin for a millisecond even if it has nothing to poll. */
-void worker_stay_awake(void);
+/* On the poller's worker. Either does nothing the second time. */
+void worker_add_poller(struct poller *poller);
+void worker_remove_poller(struct poller *poller);
 void worker_enqueue(struct worker *worker, struct fiber *fiber);
 /* From another thread: has the worker spawn a fiber. */
 void worker_post_errand(struct worker *worker, const char *name, fiber_fn *run, void *argument);

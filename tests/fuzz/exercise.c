@@ -1,4 +1,7 @@
 #include "exercise.h"
+#include "format/dir_leaf.h"
+
+#include <limits.h>
 
 #include "base/log.h"
 

@@ -21,7 +21,7 @@ struct writer {
     unsigned count;
 };
 
-static uint8_t *begin_record(struct writer *writer, enum fast_tag tag, size_t bytes)
+static uint8_t *begin_record(struct writer *writer, enum fast_commit_tag tag, size_t bytes)
 {
     struct base *base = writer->base;
     ASSERT(writer->at + HEADER_BYTES + bytes <= base->geometry.block_bytes);
@@ -35,12 +35,12 @@ static uint8_t *begin_record(struct writer *writer, enum fast_tag tag, size_t by
     return header + HEADER_BYTES;
 }
 
-#define WRITE_WORDS(writer, tag, ...)                                                              \
+#define WRITE_NAMES(writer, tag, ...)                                                              \
     memcpy(begin_record(writer, tag, sizeof((uint32_t[]){__VA_ARGS__})),                           \
            (uint32_t[]){__VA_ARGS__}, sizeof((uint32_t[]){__VA_ARGS__}))
 
-static void write_name(struct writer *writer, enum fast_tag tag, uint32_t parent, uint32_t ino,
-                       const char *text)
+static void write_name(struct writer *writer, enum fast_commit_tag tag, uint32_t parent,
+                       uint32_t ino, const char *text)
 {
     struct name name = name_of(text);
     uint8_t *value = begin_record(writer, tag, 8 + name.length);
@@ -60,7 +60,7 @@ static void write_inode(struct writer *writer, uint32_t ino, const char *model, 
 }
 
 /* With a tail, whose sum is 0 like all the others, or with padding. */
-static void end_block(struct writer *writer, enum fast_tag tag)
+static void end_block(struct writer *writer, enum fast_commit_tag tag)
 {
     size_t rest = writer->base->geometry.block_bytes - writer->at - HEADER_BYTES;
     le32enc(begin_record(writer, tag, rest), writer->sequence);
@@ -76,26 +76,26 @@ void base_write_fast_commits(struct base *base, uint32_t position, uint32_t sequ
     uint32_t six = base_ino(base, "inode:/six");
     uint32_t hashed = base_ino(base, "inode:/hashed");
 
-    WRITE_WORDS(writer, FAST_HEAD, 0, sequence);
+    WRITE_NAMES(writer, FAST_HEAD, 0, sequence);
     write_inode(writer, NEW_FOLDER, "inode:/empty", 1);
     write_name(writer, FAST_CREATE, EXT2_ROOT_INO, NEW_FOLDER, "fast");
     write_inode(writer, NEW_FILE, "inode:/four", 1);
-    WRITE_WORDS(writer, FAST_ADD_RANGE, NEW_FILE, 0, 2, free_pblk);
-    WRITE_WORDS(writer, FAST_ADD_RANGE, NEW_FILE, 5, UNWRITTEN + 3, free_pblk + 2);
+    WRITE_NAMES(writer, FAST_ADD_RANGE, NEW_FILE, 0, 2, free_pblk);
+    WRITE_NAMES(writer, FAST_ADD_RANGE, NEW_FILE, 5, UNWRITTEN + 3, free_pblk + 2);
     write_name(writer, FAST_CREATE, NEW_FOLDER, NEW_FILE, "new");
     end_block(writer, FAST_TAIL);
 
     write_name(writer, FAST_LINK, hashed, NEW_FILE, "moved");
     write_name(writer, FAST_UNLINK, NEW_FOLDER, NEW_FILE, "new");
-    WRITE_WORDS(writer, FAST_DELETE_RANGE, base_ino(base, "inode:/fragments"), 9, 30);
+    WRITE_NAMES(writer, FAST_DELETE_RANGE, base_ino(base, "inode:/fragments"), 9, 30);
     end_block(writer, FAST_PADDING);
-    WRITE_WORDS(writer, FAST_ADD_RANGE, six, 2, 4, free_pblk + 10);
+    WRITE_NAMES(writer, FAST_ADD_RANGE, six, 2, 4, free_pblk + 10);
     write_inode(writer, six, "inode:/six", 0);
     end_block(writer, FAST_TAIL);
 
     write_name(writer, FAST_UNLINK, hashed, NEW_FILE, "moved");
     write_inode(writer, NEW_FILE, "inode:/four", 2);
-    WRITE_WORDS(writer, FAST_ADD_RANGE, NEW_FILE, 1, 4, free_pblk + 1);
+    WRITE_NAMES(writer, FAST_ADD_RANGE, NEW_FILE, 1, 4, free_pblk + 1);
     write_name(writer, FAST_CREATE, NEW_FOLDER, NEW_FILE, "again");
     write_name(writer, FAST_LINK, NEW_FOLDER, base_ino(base, "inode:/doomed"), "saved");
     end_block(writer, FAST_TAIL);

@@ -77,7 +77,7 @@ struct page *__wrap_page_alloc(struct cache *cache)
 {
     static uint8_t *blocks[3][CACHE_BYTES / KIB]; /* for each block size, and each page */
     struct page *page = __real_page_alloc(cache);
-    if (page->is_borrowed)
+    if (page->memory != MEMORY_ARENA)
         return page;
     uint8_t **block = &blocks[cache->page_bytes / (2 * KIB)][page - cache->pages];
     if (!*block)

@@ -1,20 +1,24 @@
 /* What a workload did to each file, and when, on the test drive's clock. */
 #pragma once
 
-#include "fs/fs.h"
-#include "support/test_device.h"
+#include "base/util.h"
 
 #define MAX_FILE_BYTES (384 * KIB)
 #define DIRECTORIES 3
+/* The one xattr that files have. It needs a block of its own. */
+#define XATTR_NAME "user.big"
+#define XATTR_BYTES 600
 
 enum event_kind {
-    EVENT_NAMED, /* created or renamed */
+    EVENT_NAMED, /* created, renamed or linked */
     EVENT_REMOVED,
     EVENT_WRITTEN,
     EVENT_ZEROED,
     EVENT_TRUNCATED,
+    EVENT_MODE_SET,
+    EVENT_XATTR_SET,
     EVENT_DATA_SYNCED,  /* promises the contents, and that the file exists */
-    EVENT_NAMES_SYNCED, /* promises its name, or that it has none */
+    EVENT_NAMES_SYNCED, /* promises its attributes, and its name or that it has none */
 };
 
 struct event {
@@ -23,7 +27,10 @@ struct event {
     uint64_t ended_at;
     uint64_t offset; /* for a truncation, the size */
     uint64_t bytes;
-    const uint8_t *data;
+    const uint8_t *data;   /* of a write, or of the xattr unless that was removed */
+    unsigned permissions;  /* after the event */
+    bool carries_contents; /* this name is never seen without all that was written before */
+    bool is_replacement;   /* this removal is a rename's, so another file takes the name */
     char path[32];
 };
 
@@ -35,18 +42,23 @@ struct file_history {
     size_t capacity;
 };
 
+/* A call that promises all that had ended before it began. */
+struct volume_sync {
+    uint64_t began_at;
+    uint64_t ended_at;
+};
+
 struct history {
     struct file_history **files;
     size_t count;
     size_t capacity;
+    struct volume_sync *syncs;
+    size_t sync_count;
+    size_t sync_capacity;
+    bool has_bad_read; /* a file did not read back as it was written */
 };
 
-/* Mounts the drive, runs the seed's workload on it, and unmounts. */
-int workload_run(struct test_device *drive, unsigned seed, struct fs_config config,
-                 struct history *history);
-/* Tiny files for mke2fs -d, with which the workload begins if it finds them. */
-bool workload_make_old_files(const char *folder);
+struct file_history *history_add_file(struct history *history, uint32_t ino, uint32_t generation);
+void history_add_event(struct file_history *file, const struct event *event);
+void history_add_sync(struct history *history, struct volume_sync sync);
 void history_free(struct history *history);
-
-/* Compares a mounted tree with what may be there after a cut at `cut_at`. Logs what is wrong. */
-bool history_allows(const struct history *history, uint64_t cut_at, const char *root);

@@ -15,12 +15,19 @@ from harness.sandbox import Sandbox  # noqa: E402
 
 FAILED = pytest.StashKey[bool]()
 
-# Every test that takes `volume` runs on each of these: block size, features, transport.
+# Every test that takes `volume` runs on each of these: block size, features, transport, medium.
 VOLUMES = {
-    "4k": (4096, "^orphan_file,^metadata_csum_seed", "dev"),
-    "1k": (1024, "orphan_file,metadata_csum_seed", "dev"),
-    "2k-uring": (2048, "orphan_file,^metadata_csum_seed", "uring"),
+    "4k-device": (4096, "^orphan_file,^metadata_csum_seed", "dev", "device"),
+    "1k": (1024, "orphan_file,metadata_csum_seed", "dev", "image"),
+    "2k-uring": (2048, "orphan_file,^metadata_csum_seed", "uring", "image"),
 }
+
+# Besides those in a guest, the tests that take long. They start in this order.
+SLOW = (
+    "test_fuzz.py::test_a_short_seeded_run",
+    "test_power_cuts.py",
+    "test_compare.py",
+)
 
 
 def pytest_addoption(parser):
@@ -31,6 +38,9 @@ def pytest_addoption(parser):
     )
     parser.addoption(
         "--without-io-uring", action="store_true", help="forbid it to every foreground mount"
+    )
+    parser.addoption(
+        "--kill-rounds", type=int, default=3, help="how often test_killed.py tries each ending"
     )
     parser.addoption("--keep", action="store_true", help="keep the images of tests that fail")
 
@@ -49,6 +59,16 @@ def pytest_configure(config):
         calls.keep_mounts_private()
     if not is_xdist_worker and (host.IN_CI or config.getoption("--enable-uring")):
         enable_uring(config)
+
+
+def pytest_collection_modifyitems(items):
+    """Slow tests go first, so that no worker is left alone with one at the end."""
+
+    def rank(item):
+        ranks = (number for number, name in enumerate(SLOW) if name in item.nodeid)
+        return 0 if "guest" in item.fixturenames else next(ranks, len(SLOW))
+
+    items.sort(key=rank)
 
 
 def enable_uring(config):
@@ -100,16 +120,21 @@ def transport(request):
 @pytest.fixture(params=VOLUMES)
 def volume(request, lab):
     """A mounted volume with stale bytes in its free space, which Lab.verify() checks afterwards."""
-    block, features, transport = VOLUMES[request.param]
+    block, features, transport, medium = VOLUMES[request.param]
     skip_if(transport == "uring" and host.why_no_uring_transport())
     image = lab.image(48 * host.MIB, block=block, features=features, garbage=True)
-    mount = lab.mount(image, f"kernel,transport={transport}")
+    mount = lab.mount_on(medium, image, f"kernel,transport={transport}")
     yield mount
     if not request.node.stash.get(FAILED, False):
         # The verdict comes after the report that --keep goes by.
         request.node.stash[FAILED] = True
         lab.verify(mount)
         request.node.stash[FAILED] = False
+
+
+@pytest.fixture(params=["image", "device"])
+def medium(request):
+    return request.param
 
 
 @pytest.fixture
@@ -125,6 +150,14 @@ def block(root):
 @pytest.fixture
 def sandbox(lab):
     return Sandbox(lab)
+
+
+@pytest.fixture
+def stage(lab):
+    """A folder with all that meson installs."""
+    folder = lab.new_folder("stage")
+    host.run("meson", "install", "-C", host.BUILD, "--no-rebuild", "--destdir", folder)
+    return folder
 
 
 @pytest.fixture

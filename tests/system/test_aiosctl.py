@@ -15,7 +15,7 @@ COUNTERS = """
     device_read_bytes device_written_bytes device_errors preload_files preload_extents map_hits
     map_misses pool_hits pool_misses pool_refills cache_hits cache_misses cache_evictions
     lazy_inserts lazy_abandoned commits commits_overlapped commit_joins log_blocks checkpoints
-    commits_one_write log_data_blocks fuse_passed_on_writes fuse_piped_writes
+    commits_one_write log_data_blocks fuse_pruned_inodes
     replayed_transactions orphans_cleaned
 """
 

@@ -163,13 +163,17 @@ def test_the_superblock_still_counts_it(lab, image):
 
 def test_a_bitmap_that_cannot_be_read_for_a_while_is_not_given_up(lab):
     image = lab.image(block=BLOCK, mke2fs=["-g", 8192])
-    mount = lab.mount(image, "errors=continue")
-    assert not (mount.root / "folder").exists()
-    rest = image.read(BLOCK, image.path.stat().st_size)
-    os.truncate(image, BLOCK)
-    with fails_with(errno.EIO):
-        (mount.root / "folder").mkdir()
-    image.write(BLOCK, rest)
+    # With the image open here there is no lease, so the volume stays awake and writes nothing.
+    with image.path.open("rb"):
+        mount = lab.mount(image, "errors=continue,commit=600")
+        assert not (mount.root / "folder").exists()
+        os.utime(mount.root)
+        fsync_path(mount.root)
+        rest = image.read(BLOCK, image.path.stat().st_size)
+        os.truncate(image, BLOCK)
+        with fails_with(errno.EIO):
+            (mount.root / "folder").mkdir()
+        image.write(BLOCK, rest)
     (mount.root / "folder").mkdir()
     mount.unmount()
     image.assert_clean()
@@ -203,10 +207,13 @@ def test_a_create_that_succeeds_despite_damage_says_so(lab, image):
 
 
 def test_the_allocation_that_finds_the_damage_leaves_what_is_promised(lab):
-    """The damaged group is the first to be tried, and the other is small."""
+    """The damaged group is the first to be tried, and the other is small.
+
+    Under this commit mode an image delays allocation, as a block device does.
+    """
     image = lab.image(36 * MIB, block=BLOCK, mke2fs=["-g", 8192, "-N", 64, "-m", 0])
     break_checksum(image, "Block")
-    mount = lab.mount(image, "errors=continue,commit=600")
+    mount = lab.mount(image, "errors=continue,commit=600,commit_mode=overlap")
     accepted = noise(MIB)
     (mount.root / "accepted").write_bytes(accepted)
     assert "damaged" not in mount.log()
@@ -262,11 +269,10 @@ def test_deleting_from_it_loses_nothing_else(lab, image, kind, is_orphan):
 @pytest.mark.parametrize("kind", ["Block", "Inode"])
 @pytest.mark.parametrize("errors", ["remount-ro", "panic"])
 def test_an_orphan_in_it_fails_one_mount_only(lab, image, kind, errors):
-    mount = lab.mount(image)
-    with opened_across_crash(mount.root / "old"):
-        (mount.root / "old").unlink()
-        fsync_path(mount.root)
-        mount.crash()
+    with lab.kernel(image) as root, opened(root / "old"):
+        (root / "old").unlink()
+        fsync_path(root)
+        image = image.copy("dirty")
     # Replayed first, since the log may hold a good copy of the bitmap.
     image.debugfs("journal_run", write=True)
     break_checksum(image, kind)

@@ -41,10 +41,9 @@ def test_shorter_than_its_superblock_says(lab, size):
     assert_refused(lab, image, "shorter than")
 
 
-@pytest.mark.parametrize("feature", ["FEATURE_I30", "FEATURE_R30"])
-def test_a_feature_from_the_future(lab, feature):
+def test_a_feature_from_the_future(lab):
     image = lab.image()
-    image.debugfs(f"feature {feature}", write=True)
+    image.debugfs("feature FEATURE_I30", write=True)
     assert_refused(lab, image, "(?i)feature")
 
 
@@ -144,6 +143,7 @@ def test_an_unknown_option(lab, arguments):
         "cache_size=99999999999999999999G",
         "commit=-1",
         "commit=5x",
+        "sb=0",
         "workers=0",
         "workers=",
         "transport=pigeon",

@@ -17,7 +17,10 @@ from harness.host import PROJECT, run
         ("src/cache/a.c", "<journal/journal.h>", "cache may not depend on journal"),
         ("src/cache/a.c", '"../journal/journal.h"', "without .."),
         ("src/fs/a.c", "<fuse3/fuse_lowlevel.h>", "only src/fuse"),
-        ("tools/aiosctl/a.c", "<fuse.h>", "only src/fuse"),
+        ("cmd/aiosctl/a.c", "<fuse.h>", "only src/fuse"),
+        ("src/fuse/a.c", '"inode/inode.h"', "only through fs/fs.h"),
+        ("cmd/aiosfs/a.c", '"fs/internal.h"', "only through fs/fs.h"),
+        ("src/fs/fs.h", '"file/file.h"', "what lies behind it"),
         ("src/misc/a.c", "<stdio.h>", "no layer"),
     ],
 )

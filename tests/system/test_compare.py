@@ -5,6 +5,8 @@ import os
 import shutil
 import signal
 import subprocess
+from contextlib import suppress
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -65,11 +67,11 @@ def test_table_json_and_page_agree(folder):
         assert ours["figures"]["p50_us"] <= ours["figures"]["p99_us"]
         assert ours["figures"]["flushes_per_op"] > 0.5
     for text in (result.stdout, page):
-        for fact in (os.uname().release, "loop device", "back end uring", "transport dev"):
+        for fact in (os.uname().release, "loop device", "back end uring", "transport dev", "CPUs"):
             assert fact in text
         assert f"{ours['ratio']['median']:.2f}" in text or ours["ratio"]["median"] < 0.1
     chart = (folder / "chart.svg").read_text()
-    assert chart in page
+    assert page.index(chart) < page.index(os.uname().release) < page.index("<table>")
     assert len(ElementTree.fromstring(chart).findall("{*}rect")) == 1 + 2 * 4
     assert "src=" not in page
     assert "href=" not in page
@@ -80,7 +82,7 @@ def test_table_json_and_page_agree(folder):
     "names",
     [
         "randread-4k-2t seqread warmread reread libaio-32 io_uring-32 overwrite-fdatasync-4k-2t",
-        "everyday varmail-2t fsync-beside-bulk",
+        "everyday libaio-mixed-32 varmail-2t fsync-beside-bulk",
         "readrandom-2t fillsync-2t",
         "oltp-insert-2t",
     ],
@@ -182,18 +184,21 @@ def test_bad_usage_is_refused_before_any_work():
     assert "--rounds" in refusal("--rounds", "0", status=2)
 
 
-@pytest.mark.parametrize(("kind", "name"), [("ext4", "varmail-2t"), ("fuse.aiosfs", "fillsync-1t")])
+@pytest.mark.parametrize(
+    ("kind", "name"), [("ext4", "varmail-2t"), ("fuseblk.aiosfs", "fillsync-1t")]
+)
 def test_ctrl_c_leaves_nothing_behind(folder, kind, name):
     def is_busy():
         return any(
             root.is_relative_to(folder) and entry["type"] == kind
-            for root, entry in mounts().items()
+            for root, entry in mounts(process.pid).items()
         )
 
     command = [COMPARE, *BRIEFLY, "--device=disk", f"--scratch={folder}", f"--only={name}"]
     with subprocess.Popen([*command, "--seconds=2"], process_group=0) as process:
         try:
             wait_until(is_busy, "a measurement", 100)
+            assert not [root for root in mounts() if root.is_relative_to(folder)]
             with pytest.raises(subprocess.TimeoutExpired):
                 process.wait(0.5)
         finally:
@@ -203,10 +208,27 @@ def test_ctrl_c_leaves_nothing_behind(folder, kind, name):
     assert str(folder) not in run("ps", "-ewwo", "args").stdout
 
 
+@pytest.mark.parametrize("flags", [(), ("--idle",)])
+def test_the_report_says_truly_whether_cpus_were_held_awake(folder, flags):
+    def note_descriptors_until_it_ends():
+        with suppress(OSError):
+            held.update(str(fd.readlink()) for fd in Path(f"/proc/{process.pid}/fd").iterdir())
+        return process.poll() is not None
+
+    held = set()
+    command = [COMPARE, *BRIEFLY, "--device=fast", "--only=overwrite-fdatasync-4k", *flags]
+    with subprocess.Popen(command) as process:
+        wait_until(note_descriptors_until_it_ends, "the end of the run", 100)
+    is_expected = not flags and os.access("/dev/cpu_dma_latency", os.W_OK)
+    assert process.returncode == 0
+    assert ("/dev/cpu_dma_latency" in held) == report_in(folder)["cpus_awake"] == is_expected
+    assert ("CPUs held awake" in (folder / "aiosfs-compare.html").read_text()) == is_expected
+
+
 def test_ctrl_c_works_while_a_daemon_hangs(folder):
     def our_mounts():
-        table = mounts()
-        return [r for r in table if r.is_relative_to(folder) and table[r]["type"] == "fuse.aiosfs"]
+        table = mounts(process.pid)
+        return [r for r in table if r.is_relative_to(folder) and "aiosfs" in table[r]["type"]]
 
     command = [COMPARE, *BRIEFLY, "--device=fast", "--only=append-fsync-4k", "--seconds=2"]
     with subprocess.Popen(command) as process:
@@ -214,7 +236,8 @@ def test_ctrl_c_works_while_a_daemon_hangs(folder):
             wait_until(our_mounts, "a measurement", 100)
             stats = {"counters": {"commits": 0}}
             while stats["counters"]["commits"] < 5:
-                stats = json.loads(run(AIOSCTL, "stats", *our_mounts(), "--json").stdout)
+                inside = ("nsenter", "--mount", f"--target={process.pid}")
+                stats = json.loads(run(*inside, AIOSCTL, "stats", *our_mounts(), "--json").stdout)
             os.kill(stats["pid"], signal.SIGSTOP)
         finally:
             process.send_signal(signal.SIGINT)

@@ -15,10 +15,10 @@ THREADS = 8
 
 
 @pytest.fixture
-def mount(lab, transport):
+def mount(lab, transport, medium):
     image = lab.image(128 * MIB, block=1024, mke2fs=["-J", "size=2"], garbage=True)
-    # With this max_write, pipes need no privilege.
-    return lab.mount(image, f"transport={transport},workers=4,cache_size=8M,max_write={512 * KIB}")
+    options = f"transport={transport},workers=16,cache_size=8M"
+    return lab.mount_on(medium, image, options)
 
 
 def in_threads(job):
@@ -45,7 +45,7 @@ def test_writers_share_the_pages_of_one_file(lab, mount):
     lab.verify(mount)
 
 
-def test_bulk_writers_stream_beside_small_fsyncs(lab, mount, transport):
+def test_bulk_writers_stream_beside_small_fsyncs(lab, mount):
     data, record = noise(12 * MIB), noise(1000)
     streaming = set(range(1, THREADS, 2))
 
@@ -66,11 +66,32 @@ def test_bulk_writers_stream_beside_small_fsyncs(lab, mount, transport):
             return record * records
 
     written = in_threads(stream_or_sync)
-    for counter in ("fuse_passed_on_writes", "fuse_piped_writes"):
-        assert (mount.counters()[counter] > 0) == (transport == "dev")
     mount.remount()
     for thread, expected in enumerate(written):
         assert_holds(mount.root / str(thread), expected)
+    lab.verify(mount)
+
+
+def test_direct_and_buffered_writers_share_one_file(lab, mount):
+    piece, pieces = 8 * KIB, 256
+    with opened(mount.root / "file") as fd:
+        os.write(fd, bytes(piece * pieces // 2))
+
+    def rewrite_and_read(thread):
+        dice = random.Random(thread)
+        mine = range(thread, pieces, THREADS)
+        with (
+            opened(mount.root / "file") as buffered,
+            opened(mount.root / "file", os.O_RDWR | os.O_DIRECT) as direct,
+        ):
+            for turn, number in enumerate(dice.choices(mine, k=150)):
+                data = noise(piece, turn * pieces + number)
+                os.pwrite(dice.choice([buffered, direct]), data, number * piece)
+                if turn % 10 == 0:
+                    os.fsync(direct)
+                assert calls.read_aligned(direct, piece, number * piece) == data
+
+    in_threads(rewrite_and_read)
     lab.verify(mount)
 
 

@@ -45,21 +45,21 @@ def assert_promises_kept(root, promised):
 
 
 @pytest.mark.parametrize(
-    ("block_size", "features", "options", "promises"),
+    ("block_size", "features", "options", "promises", "medium"),
     [
-        (4096, "^orphan_file", "", 300),
-        (1024, "orphan_file,metadata_csum_seed", "cache_size=8M", 900),
-        (2048, "^orphan_file", "commit_mode=serial,writeback_cache", 500),
-        (4096, "^orphan_file", "data=journal", 300),
+        (4096, "^orphan_file", "", 300, "device"),
+        (1024, "orphan_file,metadata_csum_seed", "cache_size=8M", 900, "image"),
+        (2048, "^orphan_file", "commit_mode=serial,writeback_cache", 500, "image"),
+        (4096, "^orphan_file", "data=journal", 300, "image"),
     ],
     ids=["4k", "1k", "2k", "data-journal"],
 )
-def test_three_replays_agree(lab, transport, block_size, features, options, promises):
+def test_three_replays_agree(lab, transport, block_size, features, options, promises, medium):
     """Scenario 1."""
     # The smallest journal that mke2fs makes, so that the log wraps.
     journal = ["-J", f"size={block_size // 1024}"]
     image = lab.image(96 * MIB, block=block_size, features=features, mke2fs=journal, garbage=True)
-    mount = lab.mount(image, f"transport={transport},{options}".rstrip(","))
+    mount = lab.mount_on(medium, image, f"transport={transport},{options}".rstrip(","))
     promised = kill_under_load(lab, mount, "load", promises)
     assert image.needs_recovery()
 

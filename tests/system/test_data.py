@@ -176,3 +176,16 @@ def test_copy_file_range_and_sendfile(root):
         assert os.sendfile(copy, source, 0, 70_001) == 70_001
         assert os.copy_file_range(source, copy, MIB, 70_001) == len(data) - 70_001
     assert_holds(root / "copy", data)
+
+
+def test_a_partial_write_shows_nothing_of_a_block_past_the_end(lab):
+    image = lab.image()
+    with lab.kernel(image) as root:
+        (root / "file").write_bytes(b"S" * 8192)
+    image.debugfs("sif file size 4096", write=True)
+    mount = lab.mount(image)
+    with opened(mount.root / "file") as fd:
+        os.pwrite(fd, b"x", 4106)
+    mount.remount()
+    assert (mount.root / "file").read_bytes()[4096:] == bytes(10) + b"x"
+    mount.unmount()

@@ -1,6 +1,7 @@
 """fallocate's four modes."""
 
 import errno
+import itertools
 import os
 
 import pytest
@@ -70,6 +71,34 @@ def test_a_range_becomes_zeros(volume, root, mode, cold):
     assert (bytes_used(root / "file") < 600 * KIB) == (mode == PUNCH_HOLE)
 
 
+@pytest.mark.parametrize(
+    "mode",
+    [0, KEEP_SIZE, PUNCH_HOLE, ZERO_RANGE, ZERO_RANGE | KEEP_SIZE],
+    ids=["allocate", "allocate-keep", "punch", "zero", "zero-keep"],
+)
+@pytest.mark.parametrize("synced", [False, True], ids=["delayed", "allocated"])
+def test_every_range_around_a_partial_last_block(volume, root, block, mode, synced):
+    size = 2 * block + 120
+    edges = [block - 7, 2 * block, size - 50, size, size + 50, 3 * block, 4 * block + 9]
+    files = {}
+    for start, end in itertools.combinations(edges, 2):
+        path = root / f"{start}-{end}"
+        expected = files[path] = bytearray(b"x" * size).ljust(5 * block, b"\0")
+        if mode & ~KEEP_SIZE:
+            expected[start:end] = bytes(end - start)
+        with opened(path) as fd:
+            os.write(fd, b"x" * size)
+            if synced:
+                os.fsync(fd)
+            fallocate(fd, mode, start, end - start)
+            assert os.fstat(fd).st_size == (size if mode & KEEP_SIZE else max(size, end))
+            os.ftruncate(fd, len(expected))
+        assert_holds(path, expected)
+    volume.remount()
+    for path, expected in files.items():
+        assert_holds(path, expected)
+
+
 def test_only_zero_range_without_keep_size_grows_the_file(root):
     with opened(root / "file") as fd:
         os.write(fd, b"\xff" * 5000)
@@ -83,3 +112,14 @@ def test_only_zero_range_without_keep_size_grows_the_file(root):
 def test_more_than_the_volume_holds(root):
     with opened(root / "file") as fd, fails_with(errno.ENOSPC):
         fallocate(fd, 0, 0, GIB)
+
+
+def test_zeroing_more_than_the_volume_holds_changes_no_byte(volume, root):
+    """The kernel keeps its cached pages after a failure, so they must still be true."""
+    with opened(root / "file") as fd:
+        os.write(fd, noise(MIB))
+        with fails_with(errno.ENOSPC):
+            fallocate(fd, ZERO_RANGE, 100, GIB)
+    assert_holds(root / "file", noise(MIB))
+    volume.remount()
+    assert_holds(root / "file", noise(MIB))

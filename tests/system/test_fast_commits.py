@@ -523,7 +523,7 @@ def test_a_damaged_superblock_gets_no_good_checksum(lab):
     dirty.flip(reserved_count_offset)
     result = run(AIOSFS, dirty, lab.new_folder(), check=False)
     assert result.returncode == 32
-    assert "the superblock is damaged" in result.stderr
+    assert "has a damaged superblock" in result.stderr
     dirty.flip(reserved_count_offset)
     assert_recovers(lab, dirty, lab.kernel_snapshot(image))
 

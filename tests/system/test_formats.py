@@ -63,23 +63,94 @@ def test_other_features(lab, mke2fs):
     assert_round_trip(lab, image)
 
 
-@pytest.mark.parametrize(
-    "mke2fs", ["-t ext2 -r 0", "-t ext2 -O none", "-t ext3 -O none,has_journal"]
-)
-def test_volumes_without_features_gain_none(lab, mke2fs):
+BARE = ["-t ext2 -r 0", "-t ext2 -O none", "-t ext3 -O none,has_journal"]
+
+
+def features_of(image):
+    header = image.header()
+    keys = ("Filesystem features", "Filesystem revision #", "Inode size", "Filesystem flags")
+    return [header.get(key) for key in keys]
+
+
+@pytest.mark.parametrize("mke2fs", BARE)
+def test_volumes_gain_no_feature_that_they_do_not_need(lab, mke2fs):
     image = lab.image(block=1024, mke2fs=mke2fs.split())
-    before = image.header()
+    before = features_of(image), image.header().get("Journal features")
     mount = lab.mount(image)
     samples.populate(mount.root / "ours", plain=True)
-    with fails_with(errno.EOPNOTSUPP):
-        os.setxattr(mount.root, "user.note", b"needs ext_attr")
-    with opened(mount.root / "large") as fd:
-        assert os.pwrite(fd, b"ab", 2 * GIB - 2) == 1
-        with fails_with(errno.EFBIG):
-            os.pwrite(fd, b"needs large_file", 2 * GIB)
+    with fails_with(errno.ENOSPC):
+        os.setxattr(mount.root, "user.note", bytes(2000))
+    with opened(mount.root / "largest small file") as fd:
+        os.pwrite(fd, b"a", 2 * GIB - 2)
     lab.verify(mount)
-    for key in ("Filesystem features", "Filesystem revision #", "Journal features"):
-        assert image.header().get(key) == before.get(key)
+    assert (features_of(image), image.header().get("Journal features")) == before
+
+
+NEEDS = {
+    "xattr": "setfattr -n user.note -v text file",
+    "acl": "setfacl -m u:7:r file",
+    "write": "echo x | dd of=file bs=1 count=1 seek=2147483647",
+    "truncate": "truncate -s 3G file",
+}
+
+
+def assert_gains_like_kernel(lab, image, command, medium="image"):
+    twin = image.copy("twin")
+    before = features_of(image)
+    with lab.kernel(twin) as root:
+        run("sh", "-c", f"touch file; {command}", cwd=root)
+    mount = lab.mount_on(medium, image)
+    run("sh", "-c", f"touch file; {command}", cwd=mount.root)
+    # Our own change of the superblock must not look like another writer's at the next wake.
+    run(host.AIOSCTL, "sync", mount.root)
+    (mount.root / "later").touch()
+    lab.verify(mount)
+    assert features_of(image) == features_of(twin) != before
+
+
+@pytest.mark.parametrize("need", NEEDS)
+@pytest.mark.parametrize("mke2fs", BARE)
+def test_a_feature_is_turned_on_when_first_needed(lab, mke2fs, need):
+    assert_gains_like_kernel(lab, lab.image(8 * MIB, mke2fs=mke2fs.split()), NEEDS[need])
+
+
+def without_features_on_demand(lab):
+    image = lab.image(8 * MIB, features="^resize_inode")
+    image.debugfs("feature -ext_attr -large_file", write=True)
+    return image
+
+
+@pytest.mark.parametrize("command", [*NEEDS.values(), "fallocate -o 3G -l 1 file"])
+def test_a_feature_is_turned_on_under_checksums(lab, command):
+    assert_gains_like_kernel(lab, without_features_on_demand(lab), command, "device")
+
+
+def test_a_feature_is_in_the_log_with_what_needs_it(lab):
+    image = without_features_on_demand(lab)
+    mount = lab.mount(image, "commit=600")
+    run("sh", "-c", f"touch file; {NEEDS['acl']}; {NEEDS['truncate']}", cwd=mount.root)
+    mount.crash()
+    with lab.kernel(image) as root:
+        assert (root / "file").stat().st_size == 3 * GIB
+    assert {"ext_attr", "large_file"} <= set(image.header()["Filesystem features"].split())
+    image.assert_clean()
+
+
+def test_a_volume_from_busybox(lab):
+    image = lab.image(32 * MIB)
+    run("busybox", "mke2fs", "-F", image)
+    mount = lab.mount(image)
+    samples.populate(mount.root / "ours")
+    lab.verify(mount)
+
+
+def test_the_kind_of_hash_is_recorded_if_the_volume_does_not_say(lab):
+    image = lab.image(8 * MIB)
+    image.debugfs("ssv flags 0", write=True)
+    mount = lab.mount(image)
+    samples.create_all(mount.root / "names", (f"öurs{number}ÿ" for number in range(500)))
+    lab.verify(mount)
+    assert "signed_directory_hash" in image.header()["Filesystem flags"]
 
 
 @pytest.mark.parametrize(

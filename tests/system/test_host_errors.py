@@ -40,3 +40,19 @@ def test_what_fsync_promised_survives_a_full_host(lab, backend):
         for number in synced:
             assert_holds(root / f"file{number}", noise(MIB, number))
     assert run("e2fsck", "-fn", image, check=False).returncode == 0
+
+
+def test_a_truncation_that_fails_half_way_leaves_the_kernel_no_old_size(lab):
+    host = lab.new_folder("host")
+    run("mount", "-t", "tmpfs", "-o", "size=16m", "host", host)
+    mount = lab.mount(Image.make(host / "sparse", 128 * MIB), "commit=600")
+    path = mount.root / "file"
+    path.write_bytes(noise(MIB))
+    fsync_path(path)
+    with fails_with(errno.ENOSPC):
+        (host / "filler").write_bytes(bytes(16 * MIB))
+    assert path.stat().st_size == MIB
+    with fails_with(errno.EIO):
+        os.truncate(path, 5000)
+    cached = path.stat().st_size
+    assert cached == int(run("stat", "--cached=never", "--format=%s", path).stdout)

@@ -4,12 +4,13 @@ import ctypes
 import errno
 import os
 import random
+from contextlib import suppress
 
 import pytest
 
 from harness import samples
 from harness.calls import fails_with, opened, read_entries
-from harness.host import MIB, run
+from harness.host import AIOSCTL, MIB, run
 
 
 def assert_finds_exactly(folder, names):
@@ -177,3 +178,19 @@ def test_more_subdirectories_than_a_link_count_holds(lab):
     assert (mount.root / "folder").stat().st_nlink == 1
     mount.unmount()
     image.assert_clean()
+
+
+def test_splitting_a_leaf_of_misplaced_names_aborts_nothing(lab):
+    image = lab.image()
+    names = samples.long_names(1200)
+    with lab.kernel(image) as root:
+        samples.create_all(root / "folder", names[:400])
+    image.debugfs("ssv hash_seed 01234567-89ab-cdef-0123-456789abcdef", write=True)
+    mount = lab.mount(image, "errors=continue")
+    for name in names[400:]:
+        with suppress(OSError):
+            (mount.root / "folder" / name).touch()
+    assert "its index does not match its names" in mount.log()
+    (mount.root / "other").write_text("kept")
+    run(AIOSCTL, "umount", mount.root)
+    assert "kept" in image.debugfs("cat other")

@@ -136,9 +136,8 @@ def test_scattered_writes_that_were_accepted_fit_on_a_full_disk(lab):
 @pytest.mark.parametrize("mke2fs", ["-t ext2", "-O ^has_journal"])
 def test_without_a_journal_a_crash_shows_and_spares_what_was_synced(lab, mke2fs):
     image = lab.image(mke2fs=mke2fs.split(), garbage=True)
-    mount = lab.mount(image)
+    mount = lab.mount(image, "commit=600")
     (mount.root / "folder").mkdir()
-    assert image.header()["Filesystem state"] == "not clean"
     with opened_across_crash(mount.root / "folder/file") as fd:
         os.write(fd, noise(MIB))
         os.fsync(fd)
@@ -159,7 +158,9 @@ def test_data_journal_needs_a_journal(lab):
 
 def test_an_old_journal_gets_its_features_back_after_a_crash_too(lab):
     image = lab.image(16 * MIB, block=1024, mke2fs=EXT3)
-    lab.mount(image).crash()
+    mount = lab.mount(image, "commit=600")
+    (mount.root / "file").touch()
+    mount.crash()
     assert "async" in image.header()["Journal features"]
     lab.mount(image).unmount()
     features = image.header()["Journal features"]

@@ -121,20 +121,25 @@ def test_giving_space_back_takes_none(lab, image, change):
         assert int(image.inode_field(name, "Flags"), 16) & INLINE_FLAG
 
 
-@pytest.mark.parametrize("cleaner", ["aiosfs", "kernel"])
-def test_an_orphan_gives_back_its_xattr_block(lab, image, cleaner):
-    """The power-cut rig avoids this state, since e2fsck 1.47.0 leaks the block."""
-    mount = lab.mount(image)
-    with opened_across_crash(mount.root / "file60") as fd:
+@pytest.mark.parametrize("crasher", ["aiosfs", "kernel"])
+def test_an_unlinked_file_gives_back_its_xattr_block(lab, image, crasher):
+    """The power-cut rig avoids such an orphan, since e2fsck 1.47.0 leaks the block."""
+
+    def unlink_while_open(root, fd):
         os.setxattr(fd, "user.big", noise(600))
-        (mount.root / "file60").unlink()
+        (root / "file60").unlink()
         os.fsync(fd)
-        mount.crash()
-    if cleaner == "kernel":
-        with lab.kernel(image):
-            pass
+
+    if crasher == "kernel":
+        with lab.kernel(image) as root, opened(root / "file60") as fd:
+            unlink_while_open(root, fd)
+            image = image.copy("dirty")
     else:
-        mount = lab.mount(image)
-        assert mount.counters()["orphans_cleaned"] == 1
-        mount.unmount()
+        mount = lab.mount(image, "commit=600")
+        with opened_across_crash(mount.root / "file60") as fd:
+            unlink_while_open(mount.root, fd)
+            mount.crash()
+    mount = lab.mount(image)
+    assert mount.counters()["orphans_cleaned"] == (crasher == "kernel")
+    mount.unmount()
     image.assert_clean()

@@ -1,26 +1,21 @@
 """What meson installs, and mount(8) and umount(8) with its helpers."""
 
 import re
+import shlex
 
 import pytest
 
+from harness import mapper
 from harness.calls import assert_holds, noise
-from harness.host import AIOSFS, BUILD, MIB, PROJECT, run
-from harness.sandbox import AS_NOBODY
-
-
-@pytest.fixture
-def stage(lab):
-    folder = lab.new_folder("stage")
-    run("meson", "install", "-C", BUILD, "--no-rebuild", "--destdir", folder)
-    return folder
+from harness.host import AIOSFS, MIB, PROJECT, run
+from harness.sandbox import AS_NOBODY, with_helpers
 
 
 def test_everything_is_installed(stage):
     assert {path.name for path in stage.rglob("*")} >= {
         *("aiosfs", "aiosctl", "aiosfs-compare", "fuse2fs", "60-aiosfs-nvme.rules"),
         *("aiosfs.1", "aiosctl.1", "aiosfs-compare.1", "mount.fuse.aiosfs.8", "completions"),
-        *("aiosfs-run", "aiosfs-run.1"),
+        *("aiosfs-run", "aiosfs-run.1", "fsck.fuse.aiosfs", "fsck.fuse.aiosfs.8"),
     }
     library = run(next(stage.rglob("bin/aiosfs-run")), "printenv", "LD_PRELOAD").stdout
     assert library.startswith(f"{stage}/")
@@ -47,13 +42,6 @@ def test_completion(words, expected):
     """
     result = run("bash", "-c", script, PROJECT / "packaging/completion.bash", *words.split())
     assert result.stdout == f"{expected}\n"
-
-
-def with_helpers(stage):
-    return f"""
-        mount -t overlay none -o lowerdir={stage}/sbin:/sbin/ /sbin/
-        mount -t overlay none -o lowerdir={stage}/usr/local/bin:/usr/local/bin /usr/local/bin
-    """
 
 
 def test_mount_fstab_labels_and_an_umount_that_waits(lab, sandbox, stage):
@@ -156,3 +144,47 @@ def test_umount_from_another_pid_namespace_than_the_daemons(lab, sandbox, stage)
     assert result.stdout == "32\n"
     assert "another PID namespace" in result.stderr
     image.assert_clean()
+
+
+@pytest.mark.parametrize("kind", ["image", "device"])
+def test_remounts_and_mount_all(lab, sandbox, stage, kind):
+    image = lab.image()
+    source = lab.loop(image) if kind == "device" else image
+    (sandbox.folder / "fstab").write_text(f"{source} {sandbox.folder}/mnt fuse.aiosfs defaults\n")
+    script = f"""
+        mount --fstab fstab -a
+        mount --fstab fstab -a
+        echo data >mnt/file
+        mount -o remount,ro mnt
+        denied grep -q needs_recovery <(dumpe2fs -h {source} 2>&1)
+        denied touch mnt/refused
+        mount -o remount,rw mnt
+        touch mnt/later
+        umount mnt
+        denied findmnt mnt
+        mount -t fuse.aiosfs -o ro {source} mnt
+        mount -o remount,noexec mnt
+        denied touch mnt/refused
+        mount -o remount,rw mnt
+        touch mnt/last
+        umount mnt
+        mount -t fuse.aiosfs -o ro,norecovery,noexec {source} mnt
+        mount -o remount,rw mnt || echo $?
+        findmnt -no VFS-OPTIONS mnt | grep -q ^ro,.*noexec
+        umount mnt
+    """
+    result = sandbox.run(script, wrapper="", prepare=with_helpers(stage))
+    assert result.stdout == "32\n"
+    assert "is read-only: it was mounted with norecovery" in result.stderr
+    image.assert_clean()
+
+
+def test_umount_of_a_block_device_reports_lost_pages(lab, sandbox, stage):
+    script = f"""
+        mount -t fuse.aiosfs {lab.loop(lab.image(16 * MIB))} mnt
+        python3 -c "$PROGRAM" mnt/file {20 * MIB} >/dev/null
+        umount mnt || echo $?
+        denied findmnt mnt
+    """
+    prepare = f"{with_helpers(stage)}\nexport PROGRAM={shlex.quote(mapper.PROGRAM)}"
+    assert sandbox.run(script, wrapper="", prepare=prepare).stdout == "32\n"

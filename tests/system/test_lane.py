@@ -67,6 +67,16 @@ def test_a_client_with_small_blocks_and_the_kernels_write_cache(lab, transport, 
     lab.verify(mount)
 
 
+def test_a_client_on_a_block_device(lab):
+    """Unlike other FUSE mounts, its files have the device's own number."""
+    source = lab.new_folder("files")
+    (source / "1").write_bytes(contents(1, 0, 8 * MIB))
+    mount = lab.mount(lab.loop(lab.image(mke2fs=["-d", source])), "kernel,lane=busy")
+    run(*CLIENT, "every_form", cwd=mount.root)
+    assert mount.counters()["lane_reads"] > 0
+    mount.unmount()
+
+
 def test_descriptors_that_are_reused_unseen(lab):
     mount, other = cold_mount(lab), cold_mount(lab, tags=(3, 3))
     assert (mount.root / "1").stat().st_ino == (other.root / "1").stat().st_ino
@@ -198,7 +208,7 @@ def test_over_passthrough(lab, guest):
             {FSX} {SCRIPTS}/lane_fsx.toml 1
         unmount_volume
     """
-    guest.run(image, script)
+    guest.run(image, script, parallel=True)
     stats = guest.json("programs.json")
     assert stats["backend"] == "nvme"
     assert stats["counters"]["lane_reads"] > 100

@@ -34,7 +34,7 @@ def fd(mount):
         yield fd
 
 
-def test_only_a_descriptor_that_can_read_gets_a_pass(mount):
+def test_only_a_descriptor_that_can_read_gets_a_token(mount):
     for name, flags, code in (
         ("ours", os.O_WRONLY, errno.EBADF),
         ("ours", os.O_ACCMODE, errno.EBADF),
@@ -42,22 +42,22 @@ def test_only_a_descriptor_that_can_read_gets_a_pass(mount):
         (".", os.O_RDONLY, errno.ENOTTY),
     ):
         with opened(mount.root / name, flags) as fd, fails_with(code):
-            lane.get_pass(fd)
+            lane.get_token(fd)
 
 
 def test_a_pass_is_for_one_file_until_that_is_closed(mount, fd):
     with Lane(fd) as own:
-        number, secret = lane.get_pass(fd)
+        number, secret = lane.get_token(fd)
         assert own.ask(number, secret, 24, BLOCK) == lane.DELIVERED
         assert own.data() == contents(OURS, 24, BLOCK).ljust(lane.MAX_BYTES, b"\0")
         with opened(mount.root / "secret", os.O_RDONLY) as other:
-            theirs = lane.get_pass(other)
+            theirs = lane.get_token(other)
             for guess in ((theirs[0], secret), (theirs[0], 0), (2**64 - 1, secret)):
-                assert own.ask(*guess, 0, BLOCK) == lane.BAD_PASS
-        wait_until(lambda: own.ask(*theirs, SIZE, 1) == lane.BAD_PASS, "the release")
+                assert own.ask(*guess, 0, BLOCK) == lane.BAD_TOKEN
+        wait_until(lambda: own.ask(*theirs, SIZE, 1) == lane.BAD_TOKEN, "the release")
         with opened(mount.root / "secret", os.O_RDONLY) as other:
-            assert lane.get_pass(other)[0] == theirs[0]
-            assert own.ask(*theirs, 0, BLOCK) == lane.BAD_PASS
+            assert lane.get_token(other)[0] == theirs[0]
+            assert own.ask(*theirs, 0, BLOCK) == lane.BAD_TOKEN
 
 
 def test_requests_out_of_range_are_declined(fd):
@@ -66,7 +66,7 @@ def test_requests_out_of_range_are_declined(fd):
             *((0, 0), (0, lane.MAX_BYTES + 1), (0, 2**64 - 1), (SIZE - 1, 2)),
             *((2**63 - 1, 9), (2**64 - 1, 9), (2**44, 9)),
         ):
-            assert own.ask(*lane.get_pass(fd), offset, length) == lane.DECLINED
+            assert own.ask(*lane.get_token(fd), offset, length) == lane.DECLINED
 
 
 def test_a_lanes_memory_cannot_be_taken_from_under_the_daemon(fd):
@@ -84,7 +84,7 @@ def test_a_user_gets_only_so_many_lanes(mount, fd):
             with fails_with(errno.EDQUOT):
                 lane.invite(fd)
         with Lane(fd) as own:
-            assert own.ask(*lane.get_pass(fd), 0, 8) == lane.DELIVERED
+            assert own.ask(*lane.get_token(fd), 0, 8) == lane.DELIVERED
             wait_until(lambda: own.memory[0] == lane.CLOSED, "an idle lane to close")
         with as_user(NOBODY), fails_with(errno.EDQUOT):
             lane.invite(fd)
@@ -105,9 +105,9 @@ def test_fuzzing_a_lane(mount, fd):
     edges = [0, 1, 8, BLOCK, lane.MAX_BYTES, SIZE - 8, SIZE, 2**31, 2**32, 2**63 - 1, 2**64 - 1]
     with ExitStack() as stack:
         other = stack.enter_context(opened(mount.root / "secret", os.O_RDONLY))
-        neighbour, theirs = stack.enter_context(Lane(other)), lane.get_pass(other)
+        neighbour, theirs = stack.enter_context(Lane(other)), lane.get_token(other)
         lanes = [stack.enter_context(Lane(fd)) for _ in range(6)]
-        ours = lane.get_pass(fd)
+        ours = lane.get_token(fd)
         for turn in range(40_000 * int(os.environ.get("AIOSFS_LANE_FUZZ", 1))):
             own = dice.choice(lanes)
             # Without waiting, so that these land in the middle of earlier requests.

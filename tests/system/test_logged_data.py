@@ -38,23 +38,28 @@ def assert_every_replay_has(lab, image, files):
                 assert_holds(root / name, data)
 
 
-@pytest.fixture
-def logged(lab):
+@pytest.fixture(params=["", ",directio"], ids=["standing", "one-write"])
+def logged(lab, request):
     """A mount on which `file` has three blocks whose only copies are in the log."""
-    mount = lab.mount(
-        lab.image(16 * MIB, mke2fs=["-J", "size=4", "-m0"], garbage=True), "commit=600"
-    )
+    image = lab.image(16 * MIB, mke2fs=["-J", "size=4", "-m0"], garbage=True)
+    mount = lab.mount(image, f"commit=600{request.param}")
     write_synced(mount.root / "file", noise(3 * BLOCK))
     seen = mount.counters()
     assert (seen["log_data_blocks"], seen["checkpoints"]) == (3, 0)
     return mount
 
 
+def commits_as_on_a_drive(mount):
+    """Otherwise all new data is logged, and a commit with revokes empties the log."""
+    return "directio" in mount.options
+
+
 @pytest.mark.parametrize("flags", [0, os.O_DIRECT], ids=["buffered", "direct"])
 def test_it_is_overwritten_in_bulk(lab, logged, flags):
     new = noise(MIB, 1)
     write_synced(logged.root / "file", new, flags=flags)
-    assert logged.counters()["log_data_blocks"] == 6
+    if commits_as_on_a_drive(logged):
+        assert logged.counters()["log_data_blocks"] == 6
     logged.crash()
     assert_every_replay_has(lab, logged.source, {"file": new})
 
@@ -79,7 +84,8 @@ def test_it_is_freed_and_reused(lab, logged):
             while True:
                 length += os.write(fd, data[length : length + MIB])
         os.fsync(fd)
-        assert logged.counters()["checkpoints"] == 0
+        if commits_as_on_a_drive(logged):
+            assert logged.counters()["checkpoints"] == 0
         logged.crash()
     assert_every_replay_has(lab, logged.source, {"file": bytes(3 * BLOCK), "filler": data[:length]})
 
@@ -125,8 +131,8 @@ def test_a_former_volumes_log_is_not_replayed(lab, logged):
     logged.crash()
     lazily = ("-E", "nodiscard,lazy_journal_init=1")
     run("mke2fs", "-qF", "-t", "ext4", "-b", BLOCK, "-J", "size=4", "-m0", *lazily, image)
-    assert noise(3 * BLOCK) in image.path.read_bytes()
-    mount = lab.mount(image, "commit=600")
+    assert noise(BLOCK) in image.path.read_bytes()
+    mount = lab.mount(lab.loop(image), "commit=600")
     assert mount.counters()["commits"] == 0
     mount.crash()
     assert_every_replay_has(lab, image, {})

@@ -60,7 +60,7 @@ def test_a_listing_gives_types_and_real_inode_numbers(volume, root):
     assert entries["folder"].is_dir(follow_symlinks=False)
     assert entries["link"].is_symlink()
     for name, entry in entries.items():
-        assert entry.inode() == int(volume.source.inode_field(name, "Inode"))
+        assert entry.inode() == int(volume.image.inode_field(name, "Inode"))
 
 
 def test_hard_links_share_one_inode(root):

@@ -76,7 +76,7 @@ def test_iopoll_and_sqpoll(lab, guest):
             done
         done
     """
-    guest.run(image, script, tags=8)
+    guest.run(image, script, tags=8, parallel=True)
     for mode, backend in itertools.product(["iopoll", "sqpoll"], ["nvme", "uring"]):
         for work in ("write", "read"):
             stats = guest.json(f"{mode}-{backend}-{work}.json")
@@ -228,7 +228,7 @@ def test_slot_reuse_loses_no_write(lab, guest):
         cat /sys/block/nvme0n1/mq/0/nr_tags >tags.json
         "$BUILD/tests/unit/nvme_slots" /dev/ng0n1
     """
-    guest.run(lab.image(256 * MIB), script, tags=8, throttle=500)
+    guest.run(lab.image(256 * MIB), script, tags=8, throttle=500, parallel=True)
     assert guest.json("tags.json") == 8
 
 

@@ -10,7 +10,6 @@ from harness.host import KIB, MIB, run
 
 BLOCK = 4096
 SECTOR = 512
-TRIES = 5
 
 
 def image_with_files(lab, *names):
@@ -46,10 +45,31 @@ def test_bad_sectors_give_eio_after_bounded_retries_and_spare_the_rest(lab, gues
     assert "status 0x280" in guest.text("log")
     stats = guest.json("stats.json")
     assert stats["read_only"] is False
-    assert stats["counters"]["device_retries"] == (TRIES - 1) * stats["counters"]["device_errors"]
+    # Each went once to the block layer, which did the retrying.
+    counters = stats["counters"]
+    assert counters["device_retries"] == counters["device_errors"]
+    assert counters["device_resent_commands"] == counters["device_errors"]
     image.assert_clean()
     with lab.kernel(image, "ro") as root:
         assert_holds(root / "later", b"later\n")
+
+
+def test_a_polled_command_that_fails_reaches_the_block_layer(lab, guest):
+    """It is resent on the other ring, which has registered buffers of its own."""
+    image = image_with_files(lab, "unreadable")
+    script = """
+        for mode in iopoll sqpoll; do
+            mount_volume /dev/ng0n1 -o ro,poll=$mode 2>log
+            dmesg --clear
+            refused read cat $mnt/unreadable
+            dmesg >$mode
+            unmount_volume
+        done
+    """
+    sector = first_sector(image, "unreadable")
+    guest.run(image, script, fail=[f"read:{sector}"])
+    for mode in ("iopoll", "sqpoll"):
+        assert f"dev nvme0n1, sector {sector} " in guest.text(mode)
 
 
 def test_a_failed_flush_is_never_a_successful_fsync(lab, guest):

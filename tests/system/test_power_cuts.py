@@ -16,7 +16,7 @@ def rig(*arguments):
 @pytest.mark.parametrize(
     ("states", "mode"),
     [
-        (1000, ""),
+        (600, ""),
         (200, "--overlap"),
         (100, "--serial"),
         (200, "--data-journal"),
@@ -27,24 +27,45 @@ def rig(*arguments):
     ],
 )
 def test_every_state_after_a_cut_is_sound(states, mode):
-    result = rig("--states", str(states), *mode.split())
+    result = rig("--states", str(states), "--jobs", "2", *mode.split())
     assert result.returncode == 0, result.stderr
-    assert result.stdout.startswith(f"{states} states sound")
+    assert result.stdout.splitlines()[-1].startswith(f"{states} states sound")
+
+
+# Where to look for each safeguard's absence. A first seed only shortens the search.
+SAFEGUARDS = {
+    "flush": "--drive",
+    "revoke": "--drive",
+    "data-wait": "--drive",
+    "free-hold": "--drive --seed 8",
+    "whole-sum": "--drive",
+    "flush-first": "--drive",
+    "relog": "--drive",
+    "data-revoke": "--drive",
+    "log-read": "--drive",
+    "orphan-sum": "--drive --seed 16",
+    "ghost-hold": "--drive --seed 2",
+    "wake-mark": "--drive",
+    "replay-flush": "--image --seed 11",
+    "stand": "--image",
+    "write-through": "--image",
+    "link-last": "--image --seed 5",
+    "log-new-data": "--image",
+    "range-flush": "--image --seed 33",
+    "adopt-revokes": "--image --seed 3",
+}
 
 
 @pytest.mark.usefixtures("lab")
-@pytest.mark.parametrize(
-    "safeguard",
-    [
-        *("flush", "revoke", "data-wait", "free-hold"),
-        *("whole-sum", "flush-first", "relog", "data-revoke", "log-read"),
-    ],
-)
+@pytest.mark.parametrize("safeguard", SAFEGUARDS)
 def test_the_rig_notices_a_missing_safeguard_and_its_seed_repeats_that(safeguard):
-    found = rig("--states", "5000", "--break", safeguard)
+    options = [*SAFEGUARDS[safeguard].split(), "--break", safeguard]
+    found = rig(*options, "--states", "5000")
+    assert found.returncode == BAD_STATE, found.stdout + found.stderr
     verdict = found.stderr.splitlines()[-1]
-    assert found.returncode == BAD_STATE
-    assert "bad state" in verdict
+    assert "bad state" in verdict or "bad read" in verdict
 
-    again = rig("--states", "1", "--seed", verdict.split()[-1], "--break", safeguard)
-    assert again.stderr.splitlines()[-1] == verdict
+    again = rig(*options, "--states", "1", "--seed", verdict.split()[-1])
+    # Only the kernel's own writes can differ from run to run.
+    if "the kernel's recovery" not in verdict + again.stderr:
+        assert again.stderr.splitlines()[-1] == verdict

@@ -142,7 +142,7 @@ def test_the_kernels_orphans_are_freed(lab, features):
 
 @ORPHAN_KINDS
 @pytest.mark.parametrize("cleaner", ["aiosfs", "kernel"])
-def test_our_orphans_are_freed(lab, features, cleaner):
+def test_our_unlinked_files_leave_no_orphans(lab, features, cleaner):
     image = lab.image(features=features)
     empty = image.header()
     mount = lab.mount(image)
@@ -160,7 +160,7 @@ def test_our_orphans_are_freed(lab, features, cleaner):
             pass
     else:
         mount = lab.mount(image)
-        assert mount.counters()["orphans_cleaned"] == 2
+        assert mount.counters()["orphans_cleaned"] == 0
         mount.unmount()
     image.assert_clean()
     for field in ("Free blocks", "Free inodes"):

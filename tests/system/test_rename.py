@@ -42,7 +42,7 @@ def test_moving_a_directory_changes_its_parent(volume, root, entries):
     assert links(root / "a", root / "b") == [2, 3]
     volume.remount()
     # The kernel answers for ".." itself, so ask the disk.
-    assert volume.source.inode_field("b/moved/..", "Inode") == str((root / "b").stat().st_ino)
+    assert volume.image.inode_field("b/moved/..", "Inode") == str((root / "b").stat().st_ino)
 
 
 def test_a_directory_replaces_only_an_empty_one(root):

@@ -105,7 +105,7 @@ def test_small_things_that_went_wrong(lab, kind):
 
 
 def test_a_name_in_a_large_ext3_folder_costs_a_few_blocks(lab):
-    """Scenario 22. docs/performance.md has the times."""
+    """Scenario 22."""
     mount = lab.mount(lab.image(4 * GIB // SCALE, mke2fs=EXT3))
     (mount.root / "large").mkdir()
     for number in range(50_000 // SCALE):

@@ -208,6 +208,8 @@ def test_a_probe_agrees_with_a_mount_and_changes_nothing(lab):
     stats = mount.stats()
     assert (stats["backend"], stats["transport"]) == (found["backend"], found["transport"])
     assert probe(image)["in_use"]
+    # The probe has made it clean.
+    (mount.root / "file").touch()
     mount.crash()
     assert probe(image)["needs_replay"]
 

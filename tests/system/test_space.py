@@ -57,8 +57,8 @@ def test_enospc_reaches_the_writer_and_nothing_accepted_is_lost(volume, root):
     assert_holds(root / "file", accepted)
 
 
-def test_enospc_counts_the_tree_blocks_of_scattered_writes(lab):
-    mount = lab.mount(lab.image(8 * MIB, block=1024))
+def test_enospc_counts_the_tree_blocks_of_scattered_writes(lab, medium):
+    mount = lab.mount_on(medium, lab.image(8 * MIB, block=1024))
     written = 0
     with opened(mount.root / "file") as fd:
         with fails_with(errno.ENOSPC):

@@ -1,19 +1,30 @@
-"""Each way of asking for durability holds when the daemon is killed the moment it returns."""
+"""Each way of asking for durability holds when the daemon is killed the moment it returns.
+
+The volumes are on loop devices, since an image keeps its changes without being asked.
+"""
 
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from harness.calls import assert_holds, fsync_path, noise, opened_across_crash, permissions
-from harness.host import KIB
+from harness.calls import (
+    assert_holds,
+    fsync_path,
+    noise,
+    opened,
+    opened_across_crash,
+    permissions,
+)
+from harness.host import KIB, wait_until
 
 DATA = noise(300 * KIB + 7)
 
 
 @pytest.fixture(params=["commit=600", "commit=600,writeback_cache"])
 def mount(request, lab):
-    return lab.mount(lab.image(), request.param)
+    return lab.mount(lab.loop(lab.image()), request.param)
 
 
 @pytest.mark.parametrize(
@@ -61,7 +72,7 @@ def test_a_directory(lab, mount, sync):
 
 
 def test_replacing_by_rename_never_leaves_an_empty_file(lab):
-    mount = lab.mount(lab.image(), "commit=600")
+    mount = lab.mount(lab.loop(lab.image()), "commit=600")
     (mount.root / "file").write_bytes(b"old")
     mount.remount()
     (mount.root / "draft").write_bytes(DATA)
@@ -72,11 +83,26 @@ def test_replacing_by_rename_never_leaves_an_empty_file(lab):
         assert_holds(root / "file", DATA)
 
 
-def test_unsynced_work_is_committed_within_the_interval(lab):
-    """sync(2) never reaches a FUSE server, so the timer is all that such a caller gets."""
-    mount = lab.mount(lab.image(), "commit=1")
+@pytest.mark.parametrize(("interval", "commits"), [(1, range(2, 9)), (600, range(2))])
+def test_a_volume_that_is_never_idle_commits_at_its_interval(lab, interval, commits):
+    """On an image, where it takes a long pause to start a commit; one such is allowed for."""
+    mount = lab.mount(lab.image(), f"commit={interval}")
+    before = mount.counters()["commits"]
+    with opened(mount.root / "busy") as fd, ThreadPoolExecutor() as pool:
+        count = pool.submit(lambda: time.sleep(3.5) or mount.counters()["commits"])
+        while not count.done():
+            os.write(fd, b"x")
+            time.sleep(0.02)
+    assert count.result() - before in commits
+
+
+@pytest.mark.parametrize("options", ["", ",fsname=plain"], ids=["fuseblk", "plain"])
+def test_an_idle_volume_commits_without_being_asked(lab, options):
+    mount = lab.mount(lab.loop(lab.image()), f"commit=600{options}")
+    before = mount.counters()["commits"]
     (mount.root / "file").write_bytes(DATA)
-    time.sleep(3.5)
+    wait_until(lambda: mount.counters()["commits"] > before, "a commit")
+    time.sleep(0.2)
     mount.crash()
     with lab.kernel(mount.source) as root:
         assert_holds(root / "file", DATA)

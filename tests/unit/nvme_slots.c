@@ -5,6 +5,7 @@
  */
 #include "base/log.h"
 #include "lbio_uring/lbio.h"
+#include "source/source.h"
 #include "support/task.h"
 
 #define PAGE (4 * KIB)
@@ -50,7 +51,7 @@ static int write_while_ring_turns(struct device *device)
 static int run(void *sched)
 {
     struct device *device;
-    if (device_open(sched, path, &(struct device_options){.backend = BACKEND_NVME}, &device) != 0)
+    if (source_open(sched, path, &(struct source_options){.backend = BACKEND_NVME}, &device) != 0)
         return EXIT_FAILURE;
     unsigned state = random_u32();
     for (size_t i = 0; i < WRITES; i++)
@@ -64,7 +65,7 @@ static int run(void *sched)
         err = device_read(device, 2 * i * PAGE, page, PAGE);
         lost += memcmp(page, pages[i], PAGE) != 0;
     }
-    device_close(device);
+    source_close(device);
     if (err || lost)
         return log_failure(EXIT_FAILURE, "%u of %d writes lost; I/O: %s", lost, WRITES,
                            strerror(-err));

@@ -207,11 +207,38 @@ static void test_the_drive_dies(void **state)
     fail_each_command(*state, true);
 }
 
+static bool is_read_only_after_failed_overwrite(struct mounted *mounted, bool aborts)
+{
+    mounted->config.aborts_on_data_error = aborts;
+    remount(mounted);
+    struct fs_file *file = open_file(mounted, aborts ? "strict" : "lenient");
+    write_bytes(mounted, file, 0, MIB, OLD_BYTE);
+    assert_ok(fs_rest(mounted->fs));
+    mounted->drive->fails = is_data_write;
+    write_bytes(mounted, file, 0, MIB, FILLER);
+    assert_int_not_equal(fs_fsync(mounted->fs, file, true), 0);
+    bool is_read_only = fs_is_read_only(mounted->fs);
+    mounted->drive->fails = NULL;
+    assert_int_not_equal(fs_unmount(mounted->fs), 0);
+    mounted->fs = NULL;
+    /* The abort is on record, which e2fsck would hold against the volume. */
+    image_format(&mounted->image, "-b 4096");
+    assert_ok(fs_mount(mounted->drive->device, &mounted->config, &mounted->fs));
+    return is_read_only;
+}
+
+static void test_only_data_err_abort_ends_changes_after_a_failed_overwrite(void **state)
+{
+    assert_false(is_read_only_after_failed_overwrite(*state, false));
+    assert_true(is_read_only_after_failed_overwrite(*state, true));
+}
+
 static int run_all(void *sched UNUSED)
 {
     const struct CMUnitTest tests[] = {
         mounted_test(test_one_command_fails),
         mounted_test(test_the_drive_dies),
+        mounted_test(test_only_data_err_abort_ends_changes_after_a_failed_overwrite),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

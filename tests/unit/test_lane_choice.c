@@ -31,9 +31,9 @@ bool recall(int fd, struct known_file *file)
     return describe(fd, file);
 }
 
-enum pass_state pass_for(int fd UNUSED, struct known_file *file UNUSED)
+enum token_state token_for(int fd UNUSED, struct known_file *file UNUSED)
 {
-    return PASS_HELD;
+    return TOKEN_HELD;
 }
 
 bool copy_checked(void *to, const void *from, size_t bytes)
@@ -42,7 +42,7 @@ bool copy_checked(void *to, const void *from, size_t bytes)
     return true;
 }
 
-enum ride_outcome ride_lane(const struct ride *ride, ssize_t *result)
+enum lane_outcome read_on_lane(const struct lane_read *request, ssize_t *result)
 {
     worker.tries++;
     if (reads > worker.watches_until) {
@@ -50,10 +50,10 @@ enum ride_outcome ride_lane(const struct ride *ride, ssize_t *result)
         worker.watches_until = worker.watches_from + LINGER_READS;
     }
     if (reads < worker.watches_from)
-        return RIDE_UNWATCHED;
+        return LANE_READ_UNWATCHED;
     worker.watches_until = reads + LINGER_READS;
-    *result = (ssize_t)ride->bytes;
-    return RIDE_DELIVERED;
+    *result = (ssize_t)request->bytes;
+    return LANE_READ_DELIVERED;
 }
 
 /* Returns how many took the lane. */

@@ -41,6 +41,19 @@ static void test_transfer_is_split_at_the_limit(void **state)
     assert_memory_equal(medium + 512, memory, 100 * KIB);
 }
 
+static void test_transfer_is_split_where_the_drives_chunks_end(void **state)
+{
+    struct test_device *drive = *state;
+    drive->device->chunk_bytes = 16 * KIB;
+    /* As in a partition that starts 1 KiB into a chunk. */
+    drive->device->nvme_first_lba = 2;
+    assert_ok(device_write_fua(drive->device, 0, memory, 32 * KIB));
+    assert_int_equal(drive->count, 3);
+    assert_int_equal(drive->trace[0]->bytes, 15 * KIB);
+    assert_int_equal(drive->trace[1]->bytes, 16 * KIB);
+    assert_memory_equal(medium, memory, 32 * KIB);
+}
+
 static void test_segments_count_memory_pages(void **state)
 {
     struct test_device *drive = *state;
@@ -127,6 +140,85 @@ static void test_failed_flush_fails_for_good(void **state)
     assert_int_equal(device_flush(drive->device), -EIO);
 }
 
+static int flush_a_range(void *device)
+{
+    return device_flush_ranges(device, &(struct byte_range){0, PAGE}, 1);
+}
+
+static bool is_range_flush(const struct command *command)
+{
+    return command->op == IO_FLUSH_RANGE;
+}
+
+/* The host reports a failed page once, to whichever sync of the image comes first. */
+static void test_flush_beside_a_failing_range_flush_fails(void **state)
+{
+    struct test_device *drive = *state;
+    struct task range;
+    struct task whole;
+    drive->holds = drive->fails = is_range_flush;
+    task_start(&range, worker_self(), flush_a_range, drive->device);
+    let_others_run();
+    task_start(&whole, worker_self(), flush, drive->device);
+    let_others_run();
+    drive->holds = NULL;
+    assert_int_equal(task_join(&range), -EIO);
+    assert_int_equal(task_join(&whole), -EIO);
+}
+
+static void test_flushes_fail_after_a_failed_fua_write_to_an_image(void **state)
+{
+    struct test_device *drive = *state;
+    drive->device->is_image = true;
+    drive->fails = is_write;
+    assert_int_equal(device_write_fua(drive->device, 0, memory, PAGE), -EIO);
+    assert_int_equal(flush_a_range(drive->device), -EIO);
+    assert_int_equal(device_flush(drive->device), -EIO);
+}
+
+static int write_with_fua(void *device)
+{
+    return device_write_fua(device, 0, memory, PAGE);
+}
+
+/* Returns the result of the `quick` sync, which the host answers while it holds the `slow` one. */
+static int overlap_syncs(struct test_device *drive, int (*slow)(void *), int (*quick)(void *))
+{
+    struct task tasks[2];
+    drive->device->is_image = true;
+    task_start(&tasks[0], worker_self(), slow, drive->device);
+    let_others_run();
+    task_start(&tasks[1], worker_self(), quick, drive->device);
+    let_others_run();
+    drive->holds = NULL;
+    assert_int_equal(task_join(&tasks[0]), drive->fails ? -EIO : 0);
+    return task_join(&tasks[1]);
+}
+
+static void test_flush_beside_a_failing_fua_write_fails(void **state)
+{
+    struct test_device *drive = *state;
+    drive->holds = drive->fails = is_write;
+    assert_int_equal(overlap_syncs(drive, write_with_fua, flush), -EIO);
+}
+
+static void test_fua_write_beside_a_failing_flush_fails(void **state)
+{
+    struct test_device *drive = *state;
+    drive->holds = drive->fails = is_flush;
+    assert_int_equal(overlap_syncs(drive, flush, write_with_fua), -EIO);
+    /* A later one answers for itself, so that the failure can be put on record. */
+    assert_ok(write_with_fua(drive->device));
+}
+
+static void test_syncs_that_overlap_succeed_together(void **state)
+{
+    struct test_device *drive = *state;
+    drive->holds = is_range_flush;
+    assert_ok(overlap_syncs(drive, flush_a_range, write_with_fua));
+    assert_int_equal(drive->count, 2);
+}
+
 struct probe {
     struct ring_op op;
     bool is_done;
@@ -171,12 +263,18 @@ static int run_all(void *sched UNUSED)
 {
     const struct CMUnitTest tests[] = {
         drive_test(test_transfer_is_split_at_the_limit),
+        drive_test(test_transfer_is_split_where_the_drives_chunks_end),
         drive_test(test_segments_count_memory_pages),
         drive_test(test_neighbours_on_disk_make_one_command),
         drive_test(test_writer_waits_for_a_free_tag),
         drive_test(test_nothing_is_sent_out_of_bounds_or_under_ro),
         drive_test(test_flush_in_flight_does_not_cover_later_callers),
         drive_test(test_failed_flush_fails_for_good),
+        drive_test(test_flush_beside_a_failing_range_flush_fails),
+        drive_test(test_flushes_fail_after_a_failed_fua_write_to_an_image),
+        drive_test(test_flush_beside_a_failing_fua_write_fails),
+        drive_test(test_fua_write_beside_a_failing_flush_fails),
+        drive_test(test_syncs_that_overlap_succeed_together),
         cmocka_unit_test(test_slot_is_untouched_until_its_completion),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

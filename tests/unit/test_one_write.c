@@ -171,7 +171,7 @@ static void test_block_stays_live_until_the_tail_is_durable(void **state)
     struct mounted *mounted = *state;
     struct fs_file *file = synced_file(mounted, "file");
     mounted->drive->holds = is_flush;
-    chore_kick(&journal_of(mounted)->checkpointer);
+    service_kick(&journal_of(mounted)->checkpointer);
     let_others_run();
     write_bytes(mounted, file, 0, BLOCK, FILLER);
     expect_one_write(mounted, sync_now(mounted, file, true));

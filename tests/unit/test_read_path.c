@@ -45,6 +45,12 @@ static void test_command_leaves_before_indexing_and_refill(void **state)
 {
     struct mounted *mounted = *state;
     struct fs_file *file = cold_file(mounted, 1);
+    /* A pool is refilled once it lacks a batch. */
+    struct page *taken[16];
+    page_pool_refill(mounted->fs->cache);
+    for (size_t i = 0; i < ARRAY_LEN(taken); i++)
+        taken[i] = page_alloc(mounted->fs->cache);
+    pages_put(mounted->fs->cache, taken, ARRAY_LEN(taken));
     size_t mark = mounted->drive->count;
     uint64_t indexed = counter_total(COUNTER_lazy_inserts);
     uint64_t refills = counter_total(COUNTER_pool_refills);

@@ -55,6 +55,52 @@ static void test_tail_that_is_zero_only_in_the_cache_is_written(void **state)
     assert_non_null(test_device_find(mounted->drive, mark, is_data_write));
 }
 
+static bool writes_filler_then_zeros(const struct command *command)
+{
+    for (size_t at = 0; is_write(command) && at + BLOCK <= command->bytes; at += 512)
+        if (command->data[at] == FILLER && all_zero(command->data + at + 100, BLOCK - 100))
+            return true;
+    return false;
+}
+
+/* A standing record does not wait for writes in place. */
+static void test_tail_whose_zeros_are_unflushed_is_logged_on_an_image(void **state)
+{
+    struct mounted *mounted = *state;
+    mounted->drive->device->is_image = true;
+    remount(mounted);
+    struct fs_file *file = synced_file(mounted, "file", 2 * BLOCK);
+    write_bytes(mounted, file, 100, BLOCK - 100, 0);
+    size_t mark = mounted->drive->count;
+    assert_ok(resize(mounted, file, 100));
+    assert_ok(resize(mounted, file, BLOCK));
+    assert_non_null(test_device_find(mounted->drive, mark, writes_filler_then_zeros));
+}
+
+static bool is_range_flush(const struct command *command)
+{
+    return command->op == IO_FLUSH_RANGE;
+}
+
+static void test_data_sent_ahead_is_not_overwritten_by_its_older_copy(void **state)
+{
+    struct mounted *mounted = *state;
+    mounted->drive->device->is_image = true;
+    remount(mounted);
+    struct fs_file *file = open_file(mounted, "file");
+    write_bytes(mounted, file, 0, BLOCK, 1);
+    assert_ok(fs_fsync(mounted->fs, file, false));
+    size_t mark = mounted->drive->count;
+    write_bytes(mounted, file, 0, 64 * BLOCK, FILLER);
+    while (!test_device_find(mounted->drive, mark, is_range_flush))
+        fiber_yield();
+    assert_ok(journal_checkpoint(mounted->fs->journal));
+    remount(mounted);
+    uint8_t byte;
+    assert_int_equal(read_into(mounted->fs, open_file(mounted, "file"), 0, 1, &byte), 1);
+    assert_int_equal(byte, FILLER);
+}
+
 static void test_block_that_was_never_written_is_not_read(void **state)
 {
     struct mounted *mounted = *state;
@@ -128,9 +174,10 @@ static void test_deletion_that_fails_is_finished_by_the_next_mount(void **state)
 {
     struct mounted *mounted = *state;
     struct fs_file *file = cold_file_with_a_tree(mounted);
+    mounted->drive->fails = is_read;
     assert_ok(fs_unlink(mounted->fs, fs_root(mounted->fs), "file"));
     assert_ok(fs_sync(mounted->fs));
-    mounted->drive->fails = is_read;
+    assert_true(file->inode->is_orphan);
     fs_close(mounted->fs, file);
     expect_unclean_unmount(mounted);
 }
@@ -234,6 +281,36 @@ static void test_indirect_file_does_not_grow_on_a_huge_volume(void **state)
     assert_int_equal(appended, -EFBIG);
 }
 
+static bool is_whole_block_of_filler(const struct command *command)
+{
+    return is_data_write(command) && command->data[BLOCK - 1] == FILLER;
+}
+
+/* Its rest would then pass for an overwrite, for which no rename or link waits. */
+static void test_the_stored_size_never_passes_a_dirty_last_block(void **state)
+{
+    struct mounted *mounted = *state;
+    struct fs *fs = mounted->fs;
+    for (int way = 0; way < 3; way++) {
+        struct fs_file *file = open_file(mounted, (char[]){'a' + way, '\0'});
+        write_bytes(mounted, file, 0, 100, FILLER);
+        assert_ok(fs_rest(fs));
+        write_bytes(mounted, file, 100, 2 * BLOCK - 100, FILLER);
+        size_t mark = mounted->drive->count;
+        if (way == 0)
+            assert_int_equal(fs_write(fs, &ROOT, file, 2 * BLOCK, "x", 1, O_DIRECT), 1);
+        else if (way == 1)
+            assert_ok(fs_fallocate(fs, &ROOT, file, 0, 4 * BLOCK, BLOCK));
+        else
+            assert_ok(
+                fs_setattr(fs, &ROOT, file->inode, SET_SIZE, &(struct stat){.st_size = 2 * BLOCK}));
+        assert_ok(journal_commit_all(fs->journal));
+        struct command *tail = test_device_find(mounted->drive, mark, is_whole_block_of_filler);
+        assert_non_null(tail);
+        assert_true(tail->done_at != NEVER);
+    }
+}
+
 static int run_all(void *sched UNUSED)
 {
     const struct CMUnitTest tests[] = {
@@ -242,6 +319,8 @@ static int run_all(void *sched UNUSED)
         mounted_test(test_punching_the_unwritten_end_keeps_the_size),
         mounted_test(test_tail_is_zeroed_only_after_the_size_commits),
         mounted_test(test_tail_that_is_zero_only_in_the_cache_is_written),
+        mounted_test(test_tail_whose_zeros_are_unflushed_is_logged_on_an_image),
+        mounted_test(test_data_sent_ahead_is_not_overwritten_by_its_older_copy),
         mounted_test(test_block_that_was_never_written_is_not_read),
         mounted_test(test_unmount_reports_a_lost_overwrite),
         mounted_test(test_direct_write_reports_what_it_lost_while_finding_space),
@@ -249,6 +328,7 @@ static int run_all(void *sched UNUSED)
         mounted_test(test_deletion_that_fails_is_finished_by_the_next_mount),
         mounted_test(test_pool_keeps_a_floor_for_writeback),
         mounted_test(test_exchange_of_sibling_directories_takes_the_rename_lock),
+        mounted_test(test_the_stored_size_never_passes_a_dirty_last_block),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -14,8 +14,8 @@
 #define MAX_RECORDS 128
 
 enum {
-    ACTORS = 12,
-    STEPS_PER_ACTOR = 600,
+    ACTORS = 16,
+    STEPS_PER_ACTOR = 450,
     MAX_DEPTH = 3,
 };
 
@@ -23,7 +23,7 @@ struct actor {
     struct fs *fs;
     unsigned random_state;
     struct task task;
-    uint8_t buffer[MAX_RECORDS * RECORD_BYTES];
+    _Alignas(BLOCK) uint8_t buffer[MAX_RECORDS * RECORD_BYTES];
 };
 
 static unsigned below(struct actor *actor, unsigned limit)
@@ -117,9 +117,10 @@ static void make_record(const struct inode *inode, uint64_t offset, uint8_t *rec
 }
 
 static int check_records(struct actor *actor, struct inode *inode, struct fs_file *file,
-                         uint64_t offset, size_t bytes)
+                         uint64_t offset, size_t bytes, bool is_direct)
 {
-    ssize_t got = read_into(actor->fs, file, offset, bytes, actor->buffer);
+    ssize_t got =
+        (is_direct ? read_directly : read_into)(actor->fs, file, offset, bytes, actor->buffer);
     for (ssize_t at = 0; at < got; at += RECORD_BYTES) {
         uint8_t expected[RECORD_BYTES];
         make_record(inode, offset + at, expected);
@@ -137,6 +138,11 @@ static int change_contents(struct actor *actor, struct inode *inode, struct fs_f
     struct fs *fs = actor->fs;
     uint64_t offset = below(actor, 8 * MAX_RECORDS) * RECORD_BYTES;
     size_t bytes = (1 + below(actor, MAX_RECORDS)) * RECORD_BYTES;
+    bool is_direct = below(actor, 3) == 0;
+    if (is_direct && below(actor, 4)) {
+        offset = offset / 4 / BLOCK * BLOCK;
+        bytes = round_up(bytes / 4, BLOCK);
+    }
     switch (below(actor, 12)) {
     case 0:
         return fs_setattr(fs, &ROOT, inode, SET_SIZE, &(struct stat){.st_size = offset});
@@ -151,11 +157,12 @@ static int change_contents(struct actor *actor, struct inode *inode, struct fs_f
     case 5:
     case 6:
     case 7:
-        return check_records(actor, inode, file, offset, bytes);
+        return check_records(actor, inode, file, offset, bytes, is_direct);
     default:
         for (size_t at = 0; at < bytes; at += RECORD_BYTES)
             make_record(inode, offset + at, actor->buffer + at);
-        ssize_t written = fs_write(fs, &ROOT, file, offset, actor->buffer, bytes, 0);
+        ssize_t written =
+            fs_write(fs, &ROOT, file, offset, actor->buffer, bytes, is_direct ? O_DIRECT : 0);
         return written < 0 ? (int)written : 0;
     }
 }
@@ -258,5 +265,9 @@ static int run_all(void *sched UNUSED)
 int main(int argc, char **argv)
 {
     unsigned seed = argc > 1 ? strtoul(argv[1], NULL, 10) : 1;
-    return run_on_scheduler(&(struct sched_config){.workers = 3, .yield_seed = seed}, run_all);
+    const char *workers = getenv("AIOSFS_STRESS_WORKERS");
+    return run_on_scheduler(
+        &(struct sched_config){.workers = workers ? strtoul(workers, NULL, 10) : 3,
+                               .yield_seed = seed},
+        run_all);
 }

@@ -30,21 +30,22 @@ as_root() {
 
 apt_update() {
 	as_root apt-get update -qq
+	has_updated_apt=true
 }
 
 need_packages() {
-	local package missing=()
+	local package installed missing=()
 	if ! command -v dpkg-query >/dev/null; then
 		say "this is not Debian; assuming that the equivalents of these are installed: $*"
 		return
 	fi
+	installed=$(dpkg-query -W -f ' ${Package}:${db:Status-Status}' "$@" 2>/dev/null) || true
 	for package; do
-		[[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed* ]] ||
-			missing+=("$package")
+		[[ $installed == *" $package:installed"* ]] || missing+=("$package")
 	done
 	((${#missing[@]})) || return 0
 	say "installing ${missing[*]}"
-	apt_update
+	[[ ${has_updated_apt:-} ]] || apt_update
 	as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
 		--no-remove -o DPkg::Lock::Timeout=300 "${missing[@]}" >/dev/null
 }
@@ -55,9 +56,10 @@ packages_for() {
 	for purpose; do
 		case $purpose in
 		build) echo meson ninja-build gcc libc6-dev pkg-config libfuse3-dev fuse3 liburing-dev \
-			libnvme-dev libext2fs-dev libisal-dev libbsd-dev libmd-dev libblkid-dev e2fsprogs ;;
+			libnvme-dev libext2fs-dev libisal-dev libbsd-dev libmd-dev libblkid-dev libmount-dev \
+			e2fsprogs ;;
 		workload) echo git sqlite3 fio attr acl ;;
-		callers) echo fdisk fuse-overlayfs rsync strace ;;
+		callers) echo fdisk fuse-overlayfs libcap2-bin passwd rsync strace vim xz-utils zstd ;;
 		guest) echo qemu-system-x86 busybox-static cpio kmod xz-utils dmsetup ;;
 		suites) echo libacl1-dev ca-certificates ;;
 		# Debian 12's cargo is too old; its current one has another name.
@@ -65,6 +67,7 @@ packages_for() {
 		compare) echo python3 procps fio fuse2fs rsync rocksdb-tools sysbench mariadb-server-core mariadb-client-core ;;
 		package) echo git build-essential debhelper ;;
 		test) echo libcmocka-dev python3-venv ;;
+		fuzz) echo clang libclang-rt-dev ;;
 		lint) echo clang-format clang-tidy shellcheck ;;
 		*) die "no package list is called $purpose" ;;
 		esac

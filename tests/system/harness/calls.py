@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import functools
 import mmap
 import os
 import random
@@ -9,6 +10,8 @@ from contextlib import contextmanager, suppress
 
 NOREPLACE, EXCHANGE, WHITEOUT = 1, 2, 4
 KEEP_SIZE, PUNCH_HOLE, ZERO_RANGE = 0x01, 0x03, 0x10
+FS_IOC_GETFLAGS, FS_IOC_SETFLAGS = 0x80086601, 0x40086602
+FS_IMMUTABLE_FL, FS_APPEND_FL = 0x10, 0x20
 AT_FDCWD = -100
 AT_SYMLINK_FOLLOW = 0x400
 PR_SET_CHILD_SUBREAPER = 36
@@ -131,6 +134,7 @@ def permissions(path):
     return os.lstat(path).st_mode & 0o7777
 
 
+@functools.lru_cache(maxsize=16)
 def noise(length, seed=0):
     return random.Random(seed).randbytes(length)
 
@@ -144,3 +148,19 @@ def assert_holds(path, expected):
             f"{path} has {len(found)} bytes and should have {len(expected)}; at {at} it holds "
             f"{found[at : at + 8].hex()}, not {expected[at : at + 8].hex()}"
         )
+
+
+def syncfs(path):
+    with opened(path, os.O_RDONLY) as fd:
+        checked(libc.syncfs(fd))
+
+
+def copy_by_seeking(fd):
+    """Read a file as cp does, with zeros for what SEEK_DATA skips."""
+    copy, at = bytearray(os.fstat(fd).st_size), 0
+    with fails_with(errno.ENXIO):
+        while True:
+            start = os.lseek(fd, at, os.SEEK_DATA)
+            at = os.lseek(fd, start, os.SEEK_HOLE)
+            copy[start:at] = os.pread(fd, at - start, start)
+    return copy

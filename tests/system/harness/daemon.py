@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from harness.host import AIOSCTL, AIOSFS, mounts, run, wait_until
 
-MOUNT_TYPE = "fuse.aiosfs"
+MOUNT_TYPES = ("fuse.aiosfs", "fuseblk.aiosfs")
 LIFETIME_S = 150
 
 
@@ -16,7 +16,7 @@ class Mount:
     """A mount in the foreground, its stderr kept in a log, unless `background` is set."""
 
     def __init__(self, source, root, options, *, background=False, wrapper=()):
-        self.source = source
+        self.source = self.image = source
         self.root = root
         self.options = options
         self.background = background
@@ -77,7 +77,7 @@ class Mount:
         return self.status
 
     def is_mounted(self):
-        return mounts().get(self.root, {}).get("type") == MOUNT_TYPE
+        return mounts().get(self.root, {}).get("type") in MOUNT_TYPES
 
     def log(self):
         return self.log_path.read_text(errors="replace") if self.log_path.exists() else ""

@@ -16,15 +16,19 @@ class Guest:
         self.folder = lab.new_folder("guest")
         self.folder.chmod(0o1777)
 
-    def run(self, image, script, **machine):
-        """A list among the options of `machine` gives that option once for each item."""
-        flags = []
+    def run(self, image, script, *, parallel=False, **machine):
+        """A list among the options of `machine` gives that option once for each item.
+
+        The guest's CPUs take turns, which costs far less on a busy host. A test of a race between
+        them needs `parallel`.
+        """
+        flags = [] if parallel else ["--take-turns"]
         for key, values in machine.items():
             for value in values if isinstance(values, list) else [values]:
-                flags += [f"--{key}", value]
+                flags += [f"--{key.replace('_', '-')}", *([] if value is True else [value])]
         environment = {"BUILD": BUILD, "PROJECT": PROJECT, **sanitizer_environment(self.folder)}
         result = run(
-            *(NVME_VM, "--timeout", TIMEOUT_S, *(str(flag).replace("_", "-") for flag in flags)),
+            *(NVME_VM, "--timeout", TIMEOUT_S, *flags),
             *(image, self.folder, "env", *(f"{key}={value}" for key, value in environment.items())),
             *("bash", "-c", f'source "$0"\n{script}', SCRIPTS / "guest.sh"),
             cwd=self.folder,

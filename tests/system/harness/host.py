@@ -1,5 +1,6 @@
 """The machine that the tests run on: where things are, what it offers, and running commands."""
 
+import functools
 import os
 import re
 import subprocess
@@ -17,7 +18,6 @@ PROGRAMS = BUILD / "tests/system/programs"
 OUTSIDE_PROGRAMS = PROJECT / "build/suites/bin"
 FSX = OUTSIDE_PROGRAMS / "fsx"
 WITHOUT_IO_URING = PROGRAMS / "without_io_uring"
-WITHOUT_SPLICE = PROGRAMS / "without_splice"
 IN_CI = os.environ.get("CI") == "true"
 URING_SWITCH = Path("/sys/module/fuse/parameters/enable_uring")
 NOBODY = 65534
@@ -58,16 +58,20 @@ def cpu_ticks(pid):
     return sum(map(int, process_fields(pid)[11:13]))
 
 
-def mounts():
+@functools.lru_cache(maxsize=256)
+def parse_mount(line):
+    """Cached, since tests poll a table that hardly changes."""
+    source, target, kind, options = (
+        re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), field)
+        for field in line.split(" ")[:4]
+    )
+    return Path(target), {"type": kind, "source": source, "options": options.split(",")}
+
+
+def mounts(process="self"):
     """Map each mount point to its type, source and options, without touching the mount."""
-    table = {}
-    for line in Path("/proc/self/mounts").read_text(errors="replace").splitlines():
-        source, target, kind, options = (
-            re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), field)
-            for field in line.split(" ")[:4]
-        )
-        table[Path(target)] = {"type": kind, "source": source, "options": options.split(",")}
-    return table
+    lines = Path(f"/proc/{process}/mounts").read_text(errors="replace").splitlines()
+    return dict(map(parse_mount, lines))
 
 
 def why_no_mounts():

@@ -1,6 +1,7 @@
 """An ext4 image, made and inspected by e2fsprogs."""
 
 import re
+import struct
 from typing import NamedTuple
 
 from harness.host import MIB, run
@@ -87,6 +88,22 @@ class Image:
     def inode_offset(self, name):
         place = re.search(r"block (\d+), offset (\w+)", self.debugfs(f"imap {name}"))
         return int(place[1]) * int(self.header()["Block size"]) + int(place[2], 16)
+
+    def shorten_inode(self, name, extra_bytes, xattrs=None):
+        """Lay a 256-byte inode out as old tools did. The xattrs are user.*, but for system.data."""
+        room = 128 - extra_bytes - 4
+        entries = values = b""
+        for key, value in (xattrs or {}).items():
+            values = value + bytes(-len(value) % 4) + values
+            space = 7 if key == "data" else 1
+            entries += struct.pack("<BBHIII", len(key), space, room - len(values), 0, len(value), 0)
+            entries += key.encode() + bytes(-len(key) % 4)
+        area = b"\0\0\2\xea" + entries.ljust(room - len(values), b"\0") + values if xattrs else b""
+        tail = struct.pack("<H", extra_bytes).ljust(extra_bytes, b"\0") + area
+        number = self.inode_field(name, "Inode")
+        self.write(self.inode_offset(name) + 128, tail.ljust(128, b"\0"))
+        # Without checking the checksum, which any change then sets.
+        run("debugfs", "-n", "-w", "-R", f"sif <{number}> extra_isize {extra_bytes}", self)
 
     def extents(self, name):
         row = r"^ *(\d+)/ *\1 +\d+/ *\d+ +(\d+) - *\d+ +(\d+) - *\d+ +(\d+) *(Uninit)?"

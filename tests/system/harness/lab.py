@@ -46,6 +46,12 @@ class Lab:
             options = f"transport=dev,{options}".rstrip(",")
         return self.mount_as_given(source, options, **how)
 
+    def mount_on(self, medium, image, options=""):
+        """A device delays allocation and commits, where an image does neither: test both."""
+        mount = self.mount(self.loop(image) if medium == "device" else image, options)
+        mount.image = image
+        return mount
+
     def mount_as_given(self, source, options="", **how):
         mount = Mount(source, self.new_folder(), options, **{"wrapper": self.wrapper, **how})
         self.daemons.append(mount)
@@ -92,7 +98,7 @@ class Lab:
 
     def verify(self, mount, image=None):
         """Unmount. e2fsck must be content, and the kernel and a new mount must show the same."""
-        image = image or mount.source
+        image = image or mount.image
         live = tree.snapshot(mount.root)
         mount.unmount()
         image.assert_clean()

@@ -11,8 +11,8 @@ import struct
 import time
 
 BLOCK = 4096
-GET_PASS, JOIN, STATS_JSON = 0x8020A5B0, 0xC020A5B1, 0xBFFFA5A1
-IDLE, ASKED, TAKEN, DELIVERED, DECLINED, BAD_PASS, CLOSED = range(7)
+GET_TOKEN, JOIN, STATS_JSON = 0x8020A5B0, 0xC020A5B1, 0xBFFFA5A1
+IDLE, ASKED, TAKEN, DELIVERED, DECLINED, BAD_TOKEN, CLOSED = range(7)
 IS_WATCHED_AT, WANTS_WATCHING_AT, REQUEST_AT, DATA_AT = 8, 12, 16, 4096
 MAX_BYTES = 128 << 10
 
@@ -35,9 +35,9 @@ def counters(fd):
     return json.loads(text.partition(b"\0")[0])["counters"]
 
 
-def get_pass(fd):
+def get_token(fd):
     """Return its number and secret."""
-    return struct.unpack("4Q", fcntl.ioctl(fd, GET_PASS, bytes(32)))[1:3]
+    return struct.unpack("4Q", fcntl.ioctl(fd, GET_TOKEN, bytes(32)))[1:3]
 
 
 def invite(fd, version=1):

@@ -17,6 +17,14 @@ PRELUDE = """
 """
 
 
+def with_helpers(stage):
+    """For `prepare`: lets mount(8), umount(8) and fsck(8) find what is installed in `stage`."""
+    return f"""
+        mount -t overlay none -o lowerdir={stage}/sbin:/sbin/ /sbin/
+        mount -t overlay none -o lowerdir={stage}/usr/local/bin:/usr/local/bin /usr/local/bin
+    """
+
+
 class Sandbox:
     """Its folder holds the programs, since the build folder may be closed to other users."""
 

@@ -12,6 +12,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/syscall.h>
+#include <time.h>
 #include <unistd.h>
 
 enum {
@@ -19,6 +20,8 @@ enum {
     /* More than a process has lanes, so that a leak would use them up. */
     ROUNDS = 40,
     SIGNALS = 5,
+    /* So many that some land in code that runs for a few nanoseconds. */
+    TIMED_JUMPS = 30000,
     CALM_READS = 300,
 };
 
@@ -47,6 +50,11 @@ static void on_signal(int number)
         siglongjmp(restart, 1);
 }
 
+static void jump(int number)
+{
+    siglongjmp(restart, number);
+}
+
 static void *read_for_ever(void *argument)
 {
     sigsetjmp(restart, 1);
@@ -60,6 +68,29 @@ static void let_it_read(void)
 {
     for (unsigned seen = turn; !can_jump || turn - seen < 5;)
         usleep(50);
+}
+
+/* A signal from a timer can land anywhere; one from a thread mostly finds us in a system call. */
+static void jump_out_of_reads(void)
+{
+    timer_t timer;
+    struct sigevent event = {.sigev_notify = SIGEV_SIGNAL, .sigev_signo = SIGPROF};
+    timer_create(CLOCK_MONOTONIC, &event, &timer);
+    signal(SIGPROF, jump);
+    static unsigned jumps;
+    sigsetjmp(restart, 1);
+    if (jumps++ < TIMED_JUMPS) {
+        timer_settime(timer, 0, &(struct itimerspec){.it_value.tv_nsec = 1000 + jumps * 7}, NULL);
+        for (;;)
+            read_and_check();
+    }
+}
+
+static void *read_calmly(void *argument)
+{
+    for (int i = 0; i < CALM_READS; i++)
+        read_and_check();
+    return argument;
 }
 
 int main(int argc, char **argv)
@@ -83,11 +114,13 @@ int main(int argc, char **argv)
         pthread_cancel(thread);
         pthread_join(thread, NULL);
     }
+    jump_out_of_reads();
     /* Whoever started us counts the lane's reads from here on. */
     puts("calm");
     fflush(stdout);
     getchar();
-    for (int i = 0; i < CALM_READS; i++)
-        read_and_check();
-    return 0;
+    /* A new thread: the jumps may have taught this one that its reads seldom suit the lane. */
+    pthread_t calm;
+    pthread_create(&calm, NULL, read_calmly, NULL);
+    return pthread_join(calm, NULL);
 }

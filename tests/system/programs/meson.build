@@ -1,14 +1,12 @@
 # Docker's default profile forbids io_uring.
-foreach name, calls : {'io_uring': ['io_uring_setup', 'io_uring_register'], 'splice': ['splice', 'splice']}
-  executable(
-    'without_' + name,
-    'without_calls.c',
-    c_args: ['-DFIRST_CALL=SYS_' + calls[0], '-DLAST_CALL=SYS_' + calls[1]],
-  )
-endforeach
+executable(
+  'without_io_uring',
+  'without_calls.c',
+  c_args: ['-DFIRST_CALL=SYS_io_uring_setup', '-DLAST_CALL=SYS_io_uring_register'],
+)
 # It is preloaded ahead of any sanitizer's runtime.
 shared_module('offset_shim', 'offset_shim.c', override_options: ['b_sanitize=none'])
-foreach name : ['interrupted_reader', 'swapped_reader']
+foreach name : ['interrupted_reader', 'swapped_reader', 'sync_load']
   executable(
     name,
     name + '.c',
@@ -18,3 +16,11 @@ foreach name : ['interrupted_reader', 'swapped_reader']
   )
 endforeach
 executable('static_cat', 'static_cat.c', link_args: '-static', override_options: ['b_sanitize=none'])
+executable(
+  'aiosfs_lock_census',
+  'lock_census.c',
+  objects: daemon.extract_all_objects(recursive: false),
+  dependencies: [core, fuse, mount],
+  link_with: options,
+  link_args: '-Wl,--wrap=lock_shared,--wrap=lock_exclusive,--wrap=server_dispatch',
+)

@@ -12,7 +12,7 @@ as=()
 mount_volume() {
 	"${as[@]}" "$BUILD/aiosfs" "$1" "$mnt" -f "${@:2}" &
 	daemon=$!
-	until grep -q " $mnt fuse.aiosfs " /proc/mounts; do
+	until grep -Eq " $mnt fuse(blk)?.aiosfs " /proc/mounts; do
 		kill -0 "$daemon"
 		sleep 0.1
 	done
@@ -75,20 +75,51 @@ become_nobody() {
 	as=(setpriv --reuid=nobody --regid=nogroup --clear-groups)
 }
 
+target=/sys/kernel/config/nvmet
+
+# create_target DEVICE: makes it the namespace of an NVMe target in this guest, as yet without ports.
+create_target() {
+	mount -t configfs config /sys/kernel/config
+	mkdir -p $target/subsystems/test/namespaces/1
+	echo 1 >$target/subsystems/test/attr_allow_any_host
+	echo -n "$1" >$target/subsystems/test/namespaces/1/device_path
+	echo 1 >$target/subsystems/test/namespaces/1/enable
+}
+
+# open_port TRANSPORT, close_port TRANSPORT: loop is port 1, and tcp port 2.
+declare -A ports=([loop]=$target/ports/1 [tcp]=$target/ports/2)
+open_port() {
+	local port=${ports[$1]}
+	mkdir -p "$port"
+	echo "$1" >"$port/addr_trtype"
+	if [[ $1 == tcp ]]; then
+		busybox ip link set lo up
+		echo ipv4 >"$port/addr_adrfam"
+		echo 127.0.0.1 >"$port/addr_traddr"
+		echo 4420 >"$port/addr_trsvcid"
+	fi
+	ln -s $target/subsystems/test "$port/subsystems/test"
+}
+
+close_port() {
+	rm "${ports[$1]}/subsystems/test"
+}
+
+# connect TRANSPORT: the first connection gives the namespace /dev/ng1n1, and others add paths to it.
+connect() {
+	local address=
+	[[ $1 != tcp ]] || address=,traddr=127.0.0.1,trsvcid=4420,reconnect_delay=1
+	echo "transport=$1,nqn=test,keep_alive_tmo=120$address" >/dev/nvme-fabrics
+	until [[ -e /dev/ng1n1 && -e /dev/nvme1n1 ]]; do sleep 0.1; done
+}
+
 # export_over_loop TABLE: makes a device-mapper device, `under`, into the namespace /dev/ng1n1.
 export_over_loop() {
-	local target=/sys/kernel/config/nvmet
 	dmsetup create --noudevsync under --table "$1"
 	dmsetup mknodes
-	mount -t configfs config /sys/kernel/config
-	mkdir -p $target/subsystems/test/namespaces/1 $target/ports/1
-	echo 1 >$target/subsystems/test/attr_allow_any_host
-	echo -n /dev/mapper/under >$target/subsystems/test/namespaces/1/device_path
-	echo 1 >$target/subsystems/test/namespaces/1/enable
-	echo loop >$target/ports/1/addr_trtype
-	ln -s $target/subsystems/test $target/ports/1/subsystems/test
-	echo transport=loop,nqn=test >/dev/nvme-fabrics
-	until [[ -e /dev/ng1n1 && -e /dev/nvme1n1 ]]; do sleep 0.1; done
+	create_target /dev/mapper/under
+	open_port loop
+	connect loop
 }
 
 # replace_table TABLE

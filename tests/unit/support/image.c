@@ -7,7 +7,7 @@
 #include <unistd.h>
 
 enum {
-    MAX_WORDS = 32
+    MAX_NAMES = 32
 };
 
 void image_create(struct image *image, size_t size)
@@ -36,9 +36,9 @@ static void show(int output_fd)
 int image_run(const struct image *image, const char *command, int quiet_up_to)
 {
     char *copy = must_strdup(command);
-    char *words[MAX_WORDS + 2] = {0};
+    char *words[MAX_NAMES + 2] = {0};
     size_t count = 0;
-    for (char *rest = copy; rest && count < MAX_WORDS;)
+    for (char *rest = copy; rest && count < MAX_NAMES;)
         words[count++] = strsep(&rest, " ");
     words[count] = (char *)image->path;
 

@@ -92,7 +92,7 @@ static void copy_out(void *context, const struct iovec *pieces, size_t count)
 {
     uint8_t **at = context;
     for (size_t i = 0; i < count; i++)
-        *at = mempcpy(*at, pieces[i].iov_base, pieces[i].iov_len);
+        *at = (uint8_t *)memmove(*at, pieces[i].iov_base, pieces[i].iov_len) + pieces[i].iov_len;
 }
 
 ssize_t read_into(struct fs *fs, struct fs_file *file, uint64_t offset, size_t bytes,
@@ -100,6 +100,14 @@ ssize_t read_into(struct fs *fs, struct fs_file *file, uint64_t offset, size_t b
 {
     uint8_t *end = buffer;
     int err = fs_read(fs, file, offset, bytes, copy_out, &end);
+    return err ? err : end - buffer;
+}
+
+ssize_t read_directly(struct fs *fs, struct fs_file *file, uint64_t offset, size_t bytes,
+                      uint8_t *buffer)
+{
+    uint8_t *end = buffer;
+    int err = fs_read_direct(fs, file, offset, bytes, buffer, copy_out, &end);
     return err ? err : end - buffer;
 }
 

@@ -1,7 +1,7 @@
 /* A fresh volume on the test drive, driven through fs.h without FUSE. */
 #pragma once
 
-#include "fs/fs.h"
+#include "fs/internal.h"
 #include "image.h"
 #include "task.h"
 #include "test_device.h"
@@ -38,5 +38,8 @@ void write_bytes(struct mounted *mounted, struct fs_file *file, uint64_t offset,
 /* The bytes read, or an error. */
 ssize_t read_into(struct fs *fs, struct fs_file *file, uint64_t offset, size_t bytes,
                   uint8_t *buffer);
+/* The same with O_DIRECT, into a buffer that is aligned to a block. */
+ssize_t read_directly(struct fs *fs, struct fs_file *file, uint64_t offset, size_t bytes,
+                      uint8_t *buffer);
 /* Whatever is needed again must then come from the drive, or from the journal. */
 void evict_everything(struct fs *fs);

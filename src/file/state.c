@@ -1,0 +1,22 @@
+#include "file/state.h"
+
+#include "file/range_lock.h"
+
+void file_table_init(struct file_table *files, struct volume *volume, size_t object_bytes)
+{
+    inode_table_init(&files->inodes, volume, object_bytes);
+    files->range_shards = range_shards_create();
+}
+
+void file_table_destroy(struct file_table *files)
+{
+    inode_table_destroy(&files->inodes);
+    free(files->range_shards);
+    files->range_shards = NULL;
+}
+
+void file_release_space(struct inode *inode, struct reservation reserved)
+{
+    as_file(inode)->delayed_blocks -= reserved.data_blocks;
+    space_unreserve(inode->volume, reserved);
+}

@@ -1,0 +1,35 @@
+/* Turning a path into a claimed device. Calls come from fibers, and may suspend. */
+#pragma once
+
+#include "base/log.h"
+#include "lbio_uring/device.h"
+
+enum backend_kind {
+    BACKEND_AUTO,
+    BACKEND_NVME,
+    BACKEND_URING,
+    BACKEND_SYNC,
+};
+
+struct source_options {
+    enum backend_kind backend;
+    bool read_only;
+    bool may_fall_back_to_read_only; /* if the source cannot be written */
+    bool direct_io;                  /* on an image too */
+    bool only_looks;                 /* a source that is in use is then no failure */
+    bool has_offset;
+    uint64_t offset_bytes;
+    uint32_t superblock_kib; /* 0 for the usual place */
+    unsigned partition;      /* 0 to look for the only ext volume */
+};
+
+/* Opens and claims an image, a block device or an NVMe namespace. Logs why it cannot. */
+int source_open(struct sched *sched, const char *path, const struct source_options *options,
+                struct device **opened);
+/* Closes the device, and then gives up its claims. Any thread may call it. */
+void source_close(struct device *device);
+
+/* Opens and claims a read-only device's source for writing, while reads go on. Logs nothing. */
+int source_make_writable(struct device *device, struct reason *refusal);
+/* Undoes that, and drops any lease. Nothing may have been written. */
+void source_make_read_only(struct device *device);

@@ -1,0 +1,67 @@
+#include "trace.h"
+
+void trace_add(struct trace *trace, struct request request)
+{
+    trace->requests =
+        grow_array(trace->requests, &trace->capacity, trace->count + 1, sizeof(request));
+    trace->requests[trace->count++] = request;
+    trace->clock = max_u64(trace->clock, request.done_at);
+}
+
+static enum request_kind kind_of(const struct command *command)
+{
+    if (!is_write(command))
+        return REQUEST_FLUSH;
+    bool skips_cache = command->op == IO_WRITE_FUA || !command->drive->device->has_volatile_cache;
+    return skips_cache ? REQUEST_DURABLE_WRITE : REQUEST_WRITE;
+}
+
+void trace_add_drive(struct trace *trace, const struct test_device *drive)
+{
+    uint64_t start = trace->clock;
+    for (size_t i = 0; i < drive->count; i++) {
+        const struct command *command = drive->trace[i];
+        if (is_read(command))
+            continue;
+        ASSERT(command->op != IO_DISCARD);
+        struct request request = {
+            .kind = kind_of(command),
+            .offset = is_flush(command) ? 0 : command->offset,
+            .bytes = is_flush(command) ? IMAGE_BYTES : command->bytes,
+            .data = command->data,
+            .sent_at = start + command->sent_at,
+            .done_at = start + command->done_at,
+        };
+        trace_add(trace, request);
+    }
+    trace->clock = start + drive->clock;
+}
+
+void trace_free(struct trace *trace)
+{
+    free(trace->requests);
+}
+
+/* The moment before a random flush or durable write ends, or 0 if there is none. */
+static uint64_t pick_barrier(const struct trace *trace, size_t first, unsigned *random_state)
+{
+    uint64_t moment = 0;
+    for (size_t i = first, seen = 0; i < trace->count; i++)
+        if (trace->requests[i].kind != REQUEST_WRITE && rand_r(random_state) % ++seen == 0)
+            moment = trace->requests[i].done_at - 1;
+    return moment;
+}
+
+uint64_t trace_pick_moment(const struct trace *trace, uint64_t after, unsigned *random_state)
+{
+    size_t first = 0;
+    while (first < trace->count &&
+           (trace->requests[first].sent_at <= after || !trace->requests[first].data))
+        first++;
+    if (first == trace->count)
+        return trace->clock;
+    /* Most is at stake just before a barrier, and a short step between two gets its share. */
+    uint64_t moment = rand_r(random_state) % 3 == 0 ? pick_barrier(trace, first, random_state) : 0;
+    uint64_t from = trace->requests[first].sent_at;
+    return moment ? moment : from + rand_r(random_state) % (trace->clock + 1 - from);
+}

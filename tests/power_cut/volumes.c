@@ -1,0 +1,75 @@
+#include "volumes.h"
+
+#include "base/log.h"
+#include "kernel.h"
+#include "workload.h"
+
+#include <stdio.h>
+#include <sys/mount.h>
+
+/* On a tmpfs of our own, which the kernel's mounts of the image then cover. */
+#define OLD_FILES_FOLDER KERNEL_MOUNTPOINT
+
+enum {
+    FORMATS_PER_FAMILY = 4
+};
+
+/* Each with the smallest journal that there is, so that it wraps. */
+static const struct family {
+    const char *name;
+    const char *formats[FORMATS_PER_FAMILY];
+    bool has_old_files; /* since aiosfs itself makes nothing inline */
+} FAMILIES[] = {
+    {"ext4",
+     {
+         "-b 1024 -J size=1",
+         "-b 4096 -J size=4",
+         "-b 1024 -J size=1 -g 2048 -O orphan_file,metadata_csum_seed",
+         "-b 2048 -J size=2 -O ^metadata_csum,^64bit",
+     },
+     false},
+    {"ext3",
+     {
+         "-t ext3 -b 1024 -J size=1",
+         "-t ext3 -b 4096 -J size=4",
+         "-t ext3 -b 1024 -J size=1 -g 2048 -O ^dir_index,^filetype",
+         "-t ext3 -b 2048 -J size=2 -O uninit_bg,meta_bg,^resize_inode",
+     },
+     false},
+    {"inline_data",
+     {
+         "-b 1024 -J size=1 -O inline_data",
+         "-b 4096 -J size=4 -O inline_data,fast_commit",
+         "-t ext3 -b 1024 -J size=1 -O inline_data",
+         "-b 2048 -J size=2 -I 512 -O inline_data,^metadata_csum",
+     },
+     true},
+};
+
+const struct family *family_named(const char *name)
+{
+    for (size_t i = 0; i < ARRAY_LEN(FAMILIES); i++)
+        if (strcmp(FAMILIES[i].name, name) == 0)
+            return &FAMILIES[i];
+    return NULL;
+}
+
+int family_prepare(const struct family *family)
+{
+    if (family->has_old_files && (mount("none", OLD_FILES_FOLDER, "tmpfs", 0, NULL) != 0 ||
+                                  !workload_make_old_files(OLD_FILES_FOLDER)))
+        return log_failure(-errno, "cannot make the old files: %s", strerror(errno));
+    return 0;
+}
+
+void family_format(const struct family *family, struct image *image, unsigned seed,
+                   unsigned volume_number)
+{
+    char options[256];
+    snprintf(options, sizeof(options),
+             "%s%s -m 0 -N 512 -U %08x-%04x-4000-8000-000000000000 "
+             "-E nodiscard,lazy_journal_init=1,hash_seed=%08x-0000-4000-8000-000000000001",
+             family->formats[seed % FORMATS_PER_FAMILY],
+             family->has_old_files ? " -d " OLD_FILES_FOLDER : "", seed, volume_number, seed);
+    image_format(image, options);
+}
