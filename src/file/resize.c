@@ -9,6 +9,14 @@
 
 #include <fcntl.h>
 
+enum {
+    /*
+     * e2fsck 1.47.0 drops the xattr block of a file whose truncation it finishes. So such a file
+     * gets so many turns under one handle, which is still too short a time to hold up others.
+     */
+    TURNS_WITH_XATTR_BLOCK = 16
+};
+
 /* After this, whatever stores the inode commits only once the block is durable. */
 static int write_block_now(struct inode *inode, uint64_t offset)
 {
@@ -49,7 +57,8 @@ static int free_past_end(struct handle *handle, struct inode *inode, uint32_t *n
         *next = LBLK_END;
     } else if (!err) {
         err = orphan_add(handle, inode);
-        if (!err)
+        unsigned turns = inode->record.xattr_pblk ? TURNS_WITH_XATTR_BLOCK : 1;
+        while (!err && turns-- > 0)
             err = inode_free_blocks(handle, inode, next, LBLK_END);
         if (!err)
             err = inode_renew(handle, inode, ORPHAN_CREDITS);

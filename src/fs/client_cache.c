@@ -48,9 +48,9 @@ struct fs_caching fs_begin_caching(struct fs *fs, const struct caller *caller, s
 {
     struct inode *inode = file->inode;
     int access = flags & O_ACCMODE;
-    struct fs_caching caching = {.keeps_pages = !as_node(inode)->has_forbidden_pages};
+    struct fs_caching caching = {.keeps_pages = !as_node(inode)->has_wrong_pages};
     if (!caching.keeps_pages && as_node(inode)->client_cache.writers == 0)
-        as_node(inode)->has_forbidden_pages = false;
+        as_node(inode)->has_wrong_pages = false;
     if (access != O_WRONLY && file->updates_atime && caching.keeps_pages)
         plan_access_time(fs, inode, &caching);
 
@@ -61,7 +61,7 @@ struct fs_caching fs_begin_caching(struct fs *fs, const struct caller *caller, s
         caching.has_new_attributes |= client_may_hide_data(inode);
         caching.forbids_mapping = file->is_guarded;
         if (file->is_guarded)
-            as_node(inode)->has_forbidden_pages = true;
+            as_node(inode)->has_wrong_pages = true;
     }
     return caching;
 }

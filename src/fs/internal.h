@@ -24,9 +24,9 @@ struct node {
     _Atomic uint32_t client_tag;
     _Atomic uint32_t found_in; /* the directory that last led to it, for the log */
     struct client_cache client_cache;
-    struct page_sums *page_sums;     /* under the inode's lock */
-    atomic_bool has_lost_setid;      /* and the client has yet to be told */
-    atomic_bool has_forbidden_pages; /* the client may hold pages that we refuse */
+    struct page_sums *page_sums; /* under the inode's lock */
+    atomic_bool has_lost_setid;  /* and the client has yet to be told */
+    atomic_bool has_wrong_pages; /* the client may hold pages that differ from the file for good */
     atomic_bool has_logged_refusal;
 };
 

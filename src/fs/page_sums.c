@@ -124,7 +124,7 @@ void page_sums_replace(struct inode *inode, struct page_sums *sums)
     if (!node->page_sums)
         free(sums);
     else if (sums->purpose == SUMS_FOR_IMMUTABLE)
-        as_node(inode)->has_forbidden_pages = true;
+        as_node(inode)->has_wrong_pages = true;
 }
 
 static enum page_age age_of(const struct inode *inode, uint64_t offset, const uint8_t *data,

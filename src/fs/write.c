@@ -203,12 +203,17 @@ static int allocate_locked(struct fs *fs, const struct caller *caller, struct in
     int err = begin_content_change(fs, caller, inode);
     if (err)
         return err;
-    if (mode & (FALLOC_FL_PUNCH_HOLE | FALLOC_FL_ZERO_RANGE)) {
+    bool clears = mode & (FALLOC_FL_PUNCH_HOLE | FALLOC_FL_ZERO_RANGE);
+    if (clears) {
         client_may_keep_punched(inode, offset);
         client_may_keep_punched(inode, offset + bytes);
     }
     flusher_queue(inode);
-    return file_allocate(inode, mode, offset, bytes, caller_space_class(fs, caller));
+    err = file_allocate(inode, mode, offset, bytes, caller_space_class(fs, caller));
+    /* After a failure the client keeps its pages, though a part of the range may be cleared. */
+    if (err && clears)
+        as_node(inode)->has_wrong_pages = true;
+    return err;
 }
 
 int fs_fallocate(struct fs *fs, const struct caller *caller, struct fs_file *file, int mode,

@@ -248,6 +248,40 @@ static void test_others_go_on_during_a_long_truncation(void **state)
     assert_false(was_done);
 }
 
+/* e2fsck 1.47.0 would drop that block in finishing the truncation. */
+static void test_no_commit_falls_inside_the_truncation_of_a_file_with_an_xattr_block(void **state)
+{
+    struct mounted *mounted = *state;
+    make_islands(mounted, "file", 400);
+    static struct transfer truncation;
+    truncation = (struct transfer){.mounted = mounted, .file = open_file(mounted, "file")};
+    struct inode *inode = fs_inode_of(truncation.file);
+    assert_ok(fs_setxattr(mounted->fs, &ROOT, inode, "user.long", (char[1000]){0}, 1000, 0));
+    task_start(&truncation.task, worker_self(), truncate_to_nothing, &truncation);
+    bool was_seen_as_orphan = false;
+    while (!truncation.task.is_done) {
+        inode_lock_shared(inode);
+        was_seen_as_orphan |= inode->is_orphan;
+        inode_unlock(inode);
+        fiber_yield();
+    }
+    assert_ok(task_join(&truncation.task));
+    assert_false(was_seen_as_orphan);
+}
+
+static void test_the_client_drops_its_pages_after_a_punch_that_failed_half_way(void **state)
+{
+    struct mounted *mounted = *state;
+    struct fs_file *file = cold_file(mounted);
+    expect_block(mounted, file, 1, FILLER);
+    mounted->drive->fails = is_read;
+    assert_int_equal(fs_fallocate(mounted->fs, &ROOT, file,
+                                  FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, BLOCK + 9, 8 * BLOCK),
+                     -EIO);
+    mounted->drive->fails = NULL;
+    assert_false(fs_begin_caching(mounted->fs, &ROOT, file, O_WRONLY).keeps_pages);
+}
+
 static struct inode *make_folder(struct mounted *mounted, struct inode *parent, const char *name)
 {
     struct fs_entry entry;
@@ -295,6 +329,8 @@ static int run_all(void *sched UNUSED)
         mounted_test(test_a_huge_map_fills_lazily_and_outlives_its_open_file),
         mounted_test(test_a_closed_files_map_gives_way),
         mounted_test(test_others_go_on_during_a_long_truncation),
+        mounted_test(test_no_commit_falls_inside_the_truncation_of_a_file_with_an_xattr_block),
+        mounted_test(test_the_client_drops_its_pages_after_a_punch_that_failed_half_way),
         mounted_test(test_rename_locks_no_parent_after_a_failed_walk),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
