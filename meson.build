@@ -24,10 +24,11 @@ endif
 
 includes = include_directories('src')
 isal = dependency('libisal', include_type: 'system')
+liburing = dependency('liburing', version: '>= 2.3', include_type: 'system')
 libraries = [
   isal,
   dependency('threads'),
-  dependency('liburing', version: '>= 2.3', include_type: 'system'),
+  liburing,
   # Its pkg-config file would also demand the headers of json-c and OpenSSL.
   meson.get_compiler('c').find_library('nvme', has_headers: 'libnvme.h'),
   dependency('blkid', include_type: 'system'),
@@ -103,6 +104,7 @@ core_sources = files(
   'src/format/xattr_area.c',
   'src/fs/append_only.c',
   'src/fs/attributes.c',
+  'src/fs/bypass.c',
   'src/fs/client_cache.c',
   'src/fs/create.c',
   'src/fs/features.c',
@@ -117,7 +119,6 @@ core_sources = files(
   'src/fs/page_sums.c',
   'src/fs/paths.c',
   'src/fs/probe.c',
-  'src/fs/read_tokens.c',
   'src/fs/reclaim.c',
   'src/fs/reconfigure.c',
   'src/fs/rename.c',
@@ -150,10 +151,9 @@ core_sources = files(
   'src/journal/standing.c',
   'src/journal/unlogged.c',
   'src/journal/window.c',
-  'src/lane/handover.c',
-  'src/lane/history.c',
-  'src/lane/lanes.c',
-  'src/lane/watcher.c',
+  'src/lane/keeper.c',
+  'src/lane/publisher.c',
+  'src/lane/segments.c',
   'src/lbio_uring/backend_file.c',
   'src/lbio_uring/backend_nvme.c',
   'src/lbio_uring/device.c',
@@ -163,6 +163,7 @@ core_sources = files(
   'src/lbio_uring/nvme_limits.c',
   'src/lbio_uring/nvme_recovery.c',
   'src/lbio_uring/overlay.c',
+  'src/lbio_uring/transfer.c',
   'src/recovery/inodes.c',
   'src/recovery/names.c',
   'src/recovery/outcome.c',

@@ -62,6 +62,7 @@ static int serve(struct server *server, int ready_fd)
         watch_until_end(server, signal_fd);
         server_stop(server);
         err = sched_call(server->sched, 0, unmount_volume, server);
+        publisher_destroy(server->publisher);
     }
     if (server->device)
         source_close(server->device);

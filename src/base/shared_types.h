@@ -34,6 +34,13 @@ struct dir_item {
 /* Returns false to stop. */
 typedef bool dir_visitor(void *context, const struct dir_item *item);
 
+/* Blocks that follow each other both in a file and on the volume. */
+struct block_run {
+    uint32_t lblk;
+    uint32_t count;
+    uint64_t pblk;
+};
+
 #define MAX_READ_BYTES MIB
 
 /* Receives a read's bytes, while their pages are pinned. */

@@ -87,6 +87,11 @@ uint32_t random_u32(void)
     return value;
 }
 
+uint64_t random_u64(void)
+{
+    return (uint64_t)random_u32() << 32 | random_u32();
+}
+
 bool all_zero(const void *bytes, size_t count)
 {
     const uint8_t *first = bytes;

@@ -60,6 +60,7 @@ void *grow_array(void *array, size_t *capacity, size_t wanted, size_t item_bytes
 uint64_t monotonic_ns(void);
 struct timespec wall_clock(void);
 uint32_t random_u32(void);
+uint64_t random_u64(void);
 bool all_zero(const void *bytes, size_t count);
 
 static inline uint64_t min_u64(uint64_t a, uint64_t b)

@@ -216,6 +216,7 @@ int fs_setattr(struct fs *fs, const struct caller *caller, struct inode *inode, 
     if (which & SET_SIZE) {
         fs->rest.long_changes++;
         range_lock_whole(&lock, inode);
+        bypass_withdraw(fs, inode);
     }
     inode_lock(inode);
     int err = change_attributes(fs, caller, inode, which, wanted);

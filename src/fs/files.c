@@ -35,6 +35,8 @@ int fs_open(struct fs *fs, struct inode *inode, int flags, struct fs_file **file
 
     use_inode(inode);
     as_file(inode)->writers += can_write;
+    if (can_write)
+        bypass_withdraw(fs, inode);
     *file = must_alloc(sizeof(**file));
     **file = (struct fs_file){
         .inode = inode,
@@ -61,7 +63,6 @@ void fs_close(struct fs *fs, struct fs_file *file)
     pthread_mutex_unlock(&open_files->mutex);
 
     fs_end_caching(fs, file);
-    token_revoke(fs, file);
     readahead_stop(&file->readahead);
     if (file->can_write) {
         as_file(inode)->writers--;
@@ -77,8 +78,10 @@ void fs_close(struct fs *fs, struct fs_file *file)
             blocks_return_room(&fs->volume, inode->map.last_pblk);
         inode_unlock(inode);
     }
-    if (--as_node(inode)->opens == 0)
+    if (--as_node(inode)->opens == 0) {
+        bypass_withdraw(fs, inode);
         map_close(&inode->map);
+    }
     free(file);
     fs_forget(fs, inode, 1);
 }

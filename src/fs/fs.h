@@ -267,16 +267,31 @@ int fs_read_pages(struct fs *fs, struct fs_file *file, uint64_t offset, size_t b
 int fs_write_pages(struct fs *fs, struct fs_file *file, uint64_t offset, const void *data,
                    size_t bytes);
 
-/* Read tokens. Whoever knows one may read its file, until that is closed. */
+/* Bypass: telling those who read the source themselves where a file's bytes lie. */
 
-struct fs_token {
-    uint64_t number;
-    uint64_t secret;
+/* Any worker may call these, and they must not suspend. */
+struct fs_bypass {
+    /* The inode's layout is about to go stale. */
+    void (*withdraw)(struct fs_bypass *bypass, uint32_t ino);
+    /* An image is about to be leased. True if any layout was in use since the last call. */
+    bool (*withdraw_all)(struct fs_bypass *bypass);
+    /* After that: false once no reader has the image open, or will open it. */
+    bool (*is_image_open)(struct fs_bypass *bypass);
 };
 
-/* -EBADF if the file is open for writing. */
-int fs_issue_token(struct fs *fs, struct fs_file *file, struct fs_token *token, uint32_t *ino);
-/* As fs_read(), and says which file it was. -EBADF for a bad token; -EBUSY while it has a writer.
+struct fs_layout {
+    uint64_t size;
+    uint32_t block_shift;
+    struct block_run *runs; /* in order; to free() */
+    size_t count;
+    size_t capacity;
+    bool is_partial; /* a later call may find more */
+};
+
+/*
+ * Lists the blocks whose home holds what a read would return. That stays true until `bypass` is
+ * told otherwise, which may happen during this call; it must outlive the mount. Gives -EAGAIN if
+ * no block can be listed now. Zero `*layout` first.
  */
-int fs_read_by_token(struct fs *fs, struct fs_token token, uint64_t offset, size_t bytes,
-                     read_sink *sink, void *context, uint32_t *ino);
+int fs_find_layout(struct fs *fs, struct fs_file *file, struct fs_bypass *bypass, size_t most_runs,
+                   struct fs_layout *layout);

@@ -28,6 +28,7 @@ struct node {
     atomic_bool has_lost_setid;  /* and the client has yet to be told */
     atomic_bool has_wrong_pages; /* the client may hold pages that differ from the file for good */
     atomic_bool has_logged_refusal;
+    atomic_bool is_bypassed; /* its layout has been asked for */
 };
 
 static inline struct node *as_node(const struct inode *inode)
@@ -48,21 +49,6 @@ struct fs_file {
     struct readahead readahead;
     atomic_uint error_cursor;
     LIST_ENTRY(fs_file) link;
-    /* Changed under the mutex of the tokens. */
-    bool has_token;
-    struct fs_token token;
-    unsigned token_reads; /* in progress */
-};
-
-struct tokens {
-    pthread_mutex_t mutex;
-    struct fs_file **files; /* by number; NULL where that is free */
-    size_t count;
-    size_t capacity;
-    size_t *free_numbers;
-    size_t free_count;
-    size_t free_capacity;
-    struct waitq read_ended;
 };
 
 /* The gate that changes pass, so that the volume can rest. */
@@ -75,7 +61,15 @@ struct rest {
     atomic_bool is_shut; /* while the volume falls asleep or wakes */
     atomic_bool is_resting;
     atomic_bool has_lease;
+    bool had_lease;           /* when it last fell asleep */
     struct image_stamp stamp; /* as the last rest left the image */
+};
+
+struct bypass_state {
+    struct fs_bypass *_Atomic hooks; /* NULL until a layout is asked for */
+    atomic_bool may_open_image;      /* since we neither hold a lease nor want one */
+    _Atomic uint64_t last_edit_ns;   /* of a change to more than an access time */
+    _Atomic uint64_t may_rest_at_ns;
 };
 
 enum {
@@ -103,7 +97,7 @@ struct fs {
 
     struct open_files open_files[OPEN_FILE_SHARDS];
     atomic_uint client_writers; /* see struct client_cache */
-    struct tokens tokens;
+    struct bypass_state bypass;
     struct rest rest;
 
     struct service discarder; /* separate, since a discard may take a drive seconds */
@@ -166,10 +160,15 @@ void fs_record_abort(struct fs *fs);
 /* Unlocks a directory after a change, and commits if the mount or the directory asks for that. */
 int end_directory_change(struct fs *fs, struct inode *dir, int result);
 
-/* read_tokens.c */
-/* Waits for the reads that are using the file's token. */
-void token_revoke(struct fs *fs, struct fs_file *file);
-void tokens_destroy(struct tokens *tokens);
+/* bypass.c */
+/* Before the file's blocks can change: as a writer opens it, or with all of it locked. */
+void bypass_withdraw(struct fs *fs, struct inode *inode);
+/* Before an image's lease is taken. True if a reader may still have the image open. */
+bool bypass_leave_image(struct fs *fs);
+/* After that: as claim_lease(), but it waits a while for those readers. May suspend. */
+bool bypass_claim_lease(struct fs *fs);
+/* The volume has spent the time since then on a rest or a wake, for the sake of readers. */
+void bypass_charge(struct fs *fs, uint64_t began_ns);
 
 /* reclaim.c */
 /*

@@ -6,6 +6,9 @@
 #include "fs/internal.h"
 #include "source/claim.h"
 
+/* Reads in flight keep the image open: our own, and those that bypass us. */
+#define LEASE_PATIENCE_NS (200 * NS_PER_MS)
+
 static int refuse_after_error(struct reason *refusal)
 {
     return give_reason(refusal, -EROFS, "it has had an error; unmount it and run e2fsck");
@@ -100,13 +103,15 @@ int fs_make_writable(struct fs *fs, bool (*is_wanted)(void *context), void *cont
     if (err)
         return err;
 
-    bool has_lease = claim_lease_after_reopening(fs->device);
+    bypass_leave_image(fs);
+    bool has_lease = claim_lease_within(fs->device, LEASE_PATIENCE_NS);
     /* Again, since the claim may have waited for a program that wrote. */
     err = check_unchanged(fs, refusal);
     if (!err && !is_wanted(context))
         err = -ECANCELED;
     if (err) {
         source_make_read_only(fs->device);
+        fs->bypass.may_open_image = true;
         return err;
     }
     fs->rest.has_lease = has_lease;

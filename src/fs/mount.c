@@ -225,6 +225,7 @@ int fs_mount(struct device *device, const struct fs_config *config, struct fs **
     preload_budget_init(&fs->preload_budget, config->cache.bytes / PRELOAD_SHARE);
     if (device->is_image && device->read_only)
         fs->first_stamp = image_stamp_take(device);
+    fs->bypass.may_open_image = device->read_only;
     /* Take the lease before the first read, since a replay's writes depend on what is read. */
     fs->rest.has_lease = !device->read_only && claim_lease(device);
     int err = open_volume(fs);
@@ -295,7 +296,6 @@ int fs_unmount(struct fs *fs)
     close_volume(fs);
     if (fs->cache)
         cache_destroy(fs->cache);
-    tokens_destroy(&fs->tokens);
     bookmarks_destroy(&fs->bookmarks);
     free(fs->rest.changes);
     free(fs);

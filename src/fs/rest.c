@@ -82,11 +82,15 @@ static void renew_lease(struct fs *fs)
 
 static void wake(struct fs *fs)
 {
-    fs->rest.has_lease = claim_lease(fs->device);
+    uint64_t began_ns = monotonic_ns();
+    bool had_readers = bypass_leave_image(fs);
+    fs->rest.has_lease = had_readers ? bypass_claim_lease(fs) : claim_lease(fs->device);
     other_writer_check_after_rest(fs);
     if (!journal_is_aborted(fs->journal) &&
         (superblock_mark_in_use(fs) != 0 || journal_wake(fs->journal) != 0))
         journal_abort(fs->journal, "the volume could not be marked as in use");
+    if (had_readers)
+        bypass_charge(fs, began_ns);
 }
 
 static bool enter_if_open(struct fs *fs)
@@ -154,6 +158,7 @@ int fs_end_change(struct fs *fs, int result)
     int err = journal_stand(fs->journal);
     fs_allow_rest(fs);
     fs_note_change(fs);
+    atomic_raise(&fs->bypass.last_edit_ns, fs->last_change_ns);
     return result ? result : err;
 }
 
@@ -184,6 +189,7 @@ static int fall_asleep(struct fs *fs, bool *is_resting)
     if (err || has_orphans)
         return err;
     *is_resting = true;
+    fs->rest.had_lease = fs->rest.has_lease;
     err = superblock_mark_clean(fs);
     if (err)
         journal_abort(fs->journal, "the volume could not be marked as clean");
@@ -221,6 +227,7 @@ int fs_rest_settled(struct fs *fs)
     fs_record_abort(fs);
     claim_drop_lease(fs->device);
     rest->has_lease = false;
+    fs->bypass.may_open_image = is_resting;
     open_gate(rest, is_resting);
     pthread_mutex_unlock(&rest->mutex);
     return journal_is_aborted(fs->journal) ? -EIO : err;

@@ -124,7 +124,6 @@ static void handle_read(fuse_req_t req, fuse_ino_t node UNUSED, size_t bytes, of
         err = fs_read(server->fs, file, offset, bytes, reply_data, req);
     if (err)
         fuse_reply_err(req, -err);
-    lanes_note_ordinary_read(server->lanes);
     latency_record(LATENCY_READ, monotonic_ns() - start_ns);
 }
 

@@ -104,18 +104,11 @@ static void handle_control(fuse_req_t req, unsigned command)
         reply_stats(req, command == CONTROL_STATS_JSON);
 }
 
-/* The kernel says which open file this came through, and that is the client's proof. */
-static void issue_token(fuse_req_t req, struct fs_file *file)
+static void issue_ticket(fuse_req_t req, struct fs_file *file)
 {
-    struct lane_token token;
-    reply_filled(req, lanes_issue_token(server_of(req)->lanes, file, &token), &token,
-                 sizeof(token));
-}
-
-static void join_lane(fuse_req_t req, struct lane_join join)
-{
-    int err = lanes_join(server_of(req)->lanes, fuse_req_ctx(req)->uid, &join);
-    reply_filled(req, err, &join, sizeof(join));
+    struct lane_ticket ticket;
+    int err = publisher_issue(server_of(req)->publisher, file, &ticket);
+    reply_filled(req, err, &ticket, sizeof(ticket));
 }
 
 /* The same flags under the numbers of FS_IOC_FSGETXATTR. */
@@ -171,11 +164,8 @@ static void handle_ioctl(fuse_req_t req, fuse_ino_t node, unsigned command, void
         handle_control(req, command);
     else if (command == CONTROL_REMOUNT && input_bytes >= sizeof(struct control_remount))
         remount(req, *(const struct control_remount *)input);
-    else if (command == LANE_GET_TOKEN && S_ISREG(fs_inode_type(inode)))
-        issue_token(req, file_of(info));
-    else if (command == LANE_JOIN && S_ISREG(fs_inode_type(inode)) &&
-             input_bytes >= sizeof(struct lane_join))
-        join_lane(req, *(const struct lane_join *)input);
+    else if (command == LANE_GET_TICKET && S_ISREG(fs_inode_type(inode)))
+        issue_ticket(req, file_of(info));
     else if (command == FS_IOC_GETFLAGS)
         fuse_reply_ioctl(req, 0, &(uint32_t){fs_get_flags(inode)}, sizeof(uint32_t));
     else if (command == FS_IOC_GETVERSION)

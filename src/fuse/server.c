@@ -216,6 +216,8 @@ int server_mount(struct server *server)
      */
     server->mount_table_fd = open(OWN_MOUNT_TABLE, O_RDONLY | O_CLOEXEC);
     server->outcome_fd = memfd_create("aiosfs-outcome", MFD_CLOEXEC);
+    if (options_admit_others(server->options))
+        server->other_readers = segments_find_readers(server->device);
     err = mount_session(server);
     if (err)
         return err;
@@ -246,12 +248,25 @@ static int open_endpoint(void *argument)
     return 0;
 }
 
+static void start_publisher(struct server *server)
+{
+    const struct options *options = server->options;
+    struct lane_config config = {
+        .mode = options->lane,
+        .cache = options->fs.cache,
+        .preload = options->fs.preload,
+        .others = server->other_readers,
+        .mount_device = server->mount.volume,
+    };
+    server->publisher = publisher_create(server->fs, server->device, &config);
+}
+
 void server_start(struct server *server)
 {
     is_serving = true;
     remount_init(&server->remount, server->device->read_only);
     reconfigure_init(server);
-    server->lanes = lanes_create(server->sched, server->fs, server->options->lane);
+    start_publisher(server);
     /* Backwards, since each listener may call on the next for help. */
     for (unsigned i = server->options->sched.workers; i-- > 0;)
         sched_call(server->sched, i, open_endpoint, &server->endpoints[i]);
@@ -271,7 +286,7 @@ void server_stop(struct server *server)
 {
     for (unsigned i = 0; i < server->options->sched.workers; i++)
         sched_call(server->sched, i, close_endpoint, &server->endpoints[i]);
-    lanes_destroy(server->lanes);
+    publisher_stop(server->publisher);
 }
 
 static int answer_unmount(void *argument)

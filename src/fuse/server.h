@@ -37,8 +37,9 @@ struct server {
     struct sched *sched;
     struct device *device;
     struct fs *fs;
-    struct lanes *lanes;
-    struct fuse_session *session; /* that made the mount */
+    struct publisher *publisher;
+    struct other_readers other_readers; /* of the source, as found before the mount */
+    struct fuse_session *session;       /* that made the mount */
     int fuse_fd;
     int ended_fd;         /* an eventfd, signalled when the kernel lets go of the mount */
     uint64_t added_flags; /* agreed with the kernel behind the back of libfuse */

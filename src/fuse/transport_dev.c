@@ -22,8 +22,6 @@ enum {
     /* Requests from different clients, found back to back, before help is called. */
     BACKLOG_FOR_HELP = 8,
     REQUESTS_PER_TURN = 16,
-    QUIET_TURNS = 64,
-    TURNS_BETWEEN_QUIET_LOOKS = 16,
 };
 
 /* At the start of the memory that holds its request. */
@@ -45,7 +43,6 @@ struct dev_listener {
     bool is_armed;
     bool has_ended;
     unsigned backlog;
-    unsigned turns_since_request;
     pid_t last_sender;
     SLIST_HEAD(, message) spares; /* the first takes the next request */
     size_t spare_bytes;
@@ -146,7 +143,6 @@ static void start_request(struct dev_listener *listener, size_t bytes)
         listener->is_full)
         call_for_help(listener);
     listener->last_sender = sender;
-    listener->turns_since_request = 0;
     fiber_spawn(listener->endpoint->worker, "a request", serve, message);
 }
 
@@ -169,20 +165,11 @@ static void arm(struct dev_listener *listener)
     ring_watch(&endpoint->worker->ring, endpoint->fuse_fd, &listener->readable);
 }
 
-/* While all the work comes by lane, each look here only delays it. */
-static bool gives_way_to_lanes(struct dev_listener *listener)
-{
-    unsigned turns = ++listener->turns_since_request;
-    return turns > QUIET_TURNS && turns % TURNS_BETWEEN_QUIET_LOOKS != 0 &&
-           lanes_are_watched_here(listener->endpoint->server->lanes);
-}
-
 static bool take_request(struct dev_listener *listener)
 {
     struct server *server = listener->endpoint->server;
     /* Beside the ring, only FORGETs come this way: not worth a system call on every turn. */
-    if (!can_take_requests(listener) || (server->uses_ring && listener->is_armed) ||
-        gives_way_to_lanes(listener))
+    if (!can_take_requests(listener) || (server->uses_ring && listener->is_armed))
         return false;
     if (SLIST_EMPTY(&listener->spares))
         add_spare(listener, map_buffer());

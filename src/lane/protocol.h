@@ -1,95 +1,123 @@
 /*
- * What a client of the fast lane and the daemon share. docs/fast-lane.md has the whole story.
+ * What the daemon and the fast lane's library share. docs/fast-lane.md has the whole story.
  *
- * A lane is a piece of shared memory that carries one read at a time. Whatever goes wrong on it,
- * the client makes the ordinary system call, so nothing here has to explain a failure.
+ * There are two System V segments, since those need no descriptor and cannot be resized. The daemon
+ * alone writes the *maps*. The clients write the *notes*, in which a wrong value costs only time.
  */
 #pragma once
 
-#include "base/util.h"
+#include "base/shared_types.h"
+#include "lbio_uring/transfer.h"
 
+#include <limits.h>
 #include <linux/futex.h>
-#include <stdio.h>
 #include <sys/ioctl.h>
-#include <sys/socket.h>
-#include <sys/syscall.h>
-#include <sys/un.h>
-#include <unistd.h>
 
-#define LANE_VERSION 1
-#define LANE_MAX_BYTES (128 * KIB)
-#define LANE_STRETCH_BYTES (128 * KIB)
-
-/* The right to read one open file, until that is closed. */
-struct lane_token {
-    uint64_t daemon; /* whose lanes take it */
-    uint64_t number;
-    uint64_t secret;
-    uint64_t ino; /* since another thread may swap the file behind a descriptor while we ask */
+enum {
+    LANE_FILES = 8192,
+    LANE_RUNS = 512 * 1024,
+    LANE_COUNT_SHARDS = 64,
+    LANE_HISTORY_FILES = 16384,
+    LANE_HISTORY_STRETCHES = 128 * 1024,
 };
 
-enum lane_state {
-    LANE_IDLE,
-    LANE_ASKED, /* the daemon takes it, or the client takes it back */
-    LANE_TAKEN,
-    /* The answers. */
-    LANE_DELIVERED,
+/* From LANE_GET_TICKET. Any FUSE server can give one, so it counts only if the maps agree. */
+struct lane_ticket {
+    int32_t maps_id;
+    uint32_t slot;
+    uint64_t generation;
+    uint64_t mount_serial;
+};
+
+/* On a regular file. A change to anything in this header needs a new number. */
+#define LANE_GET_TICKET _IOR(0xa5, 0xb2, struct lane_ticket)
+
+/*
+ * One file's map. The other fields, its runs and the blocks that they name stay as they are for as
+ * long as the generation does.
+ */
+struct lane_file {
+    CACHE_ALIGNED _Atomic uint64_t generation; /* random, and 0 while there is no map */
+    uint64_t size;
+    uint64_t improves_at_ns; /* from then on a new ticket may cover more */
+    uint32_t ino;
+    uint32_t block_shift;
+    uint32_t first_run;
+    uint32_t run_count;
+};
+
+/* How to tell that a path still leads to what is mounted. */
+struct lane_node {
+    uint64_t device; /* that it is, or that an image lies on */
+    uint64_t ino;    /* of an image */
+    uint32_t type;   /* S_IFMT bits; 0 if there is no such node */
+};
+
+struct lane_source {
+    uint64_t start_bytes;       /* of the volume, within the image or block device */
+    uint64_t drive_start_bytes; /* the same, within the NVMe namespace */
+    int64_t reader_byte;        /* see claim_reader_byte() */
+    uint32_t lba_bytes;
+    uint32_t nsid;
+    bool is_direct;
+    struct lane_node file;        /* the image or block device */
+    struct lane_node passthrough; /* if the daemon uses that */
+};
+
+enum lane_waiting {
+    LANE_MEASURES,
+    LANE_SLEEPS,
+    LANE_SPINS,
+};
+
+/* The mount's switches for the paper's mechanisms. */
+struct lane_switches {
+    enum lane_waiting waiting;
+    bool uses_ring;
+    bool preload;
+    struct cache_config cache;
+};
+
+struct lane_maps {
+    /* The id of a thread that lives while these maps are kept. Linux clears it at the end. */
+    _Atomic uint32_t keeper;
+    int32_t pid; /* as the daemon sees it, like `keeper` */
+    int32_t notes_id;
+    uint64_t mount_serial; /* random */
+    uint64_t mount_device; /* st_dev of its files */
+    struct lane_switches switches;
+    struct transfer_limits limits; /* stale ones only fail a command */
+    struct lane_source source;
+    char file_path[PATH_MAX];
+    char passthrough_path[PATH_MAX];
+    struct lane_file files[LANE_FILES];
+    struct block_run runs[LANE_RUNS];
+};
+
+static inline pid_t lane_keeper(const struct lane_maps *maps)
+{
+    return maps->keeper & FUTEX_TID_MASK;
+}
+
+enum lane_count {
+    LANE_READS,
+    LANE_READ_BYTES,
     LANE_DECLINED,
-    LANE_BAD_TOKEN,
-    LANE_CLOSED,
+    LANE_JOINS,
+    LANE_COUNT_KINDS,
 };
 
-/* What the client should have the kernel cache, after a delivery. */
-enum lane_advice {
-    LANE_KEEP_NOTHING,
-    LANE_KEEP_READ,
-    LANE_KEEP_STRETCH, /* and the rest of the aligned LANE_STRETCH_BYTES in which it begins */
-};
-
-/* The daemon trusts none of it, not even what it wrote itself. */
-struct lane {
-    _Atomic uint32_t state;
-    _Atomic uint32_t client_sleeps; /* on `state`, as a futex */
-    /*
-     * After clearing this flag the daemon looks at `state` once more. After asking, the client
-     * looks at this flag.
+struct lane_notes {
+    struct {
+        CACHE_ALIGNED _Atomic uint64_t of[LANE_COUNT_KINDS];
+    } counts[LANE_COUNT_SHARDS];
+    /* Counted before the last look at the ticket, until the image is closed. Kills leave it high.
      */
-    _Atomic uint32_t is_watched;
-    _Atomic uint32_t wants_watching;
-
-    _Atomic uint64_t token_number;
-    _Atomic uint64_t token_secret;
-    _Atomic uint64_t offset;
-    _Atomic uint64_t bytes;
-    _Atomic uint32_t advice;
-
-    _Alignas(4096) uint8_t data[LANE_MAX_BYTES];
+    _Atomic uint32_t image_readers;
+    /* See client/repeats.c. */
+    struct lane_history {
+        _Atomic uint64_t canary;
+        _Atomic uint64_t epoch;
+    } histories[LANE_HISTORY_FILES];
+    _Atomic uint64_t stretches[LANE_HISTORY_STRETCHES];
 };
-
-/* The daemon sends a lane's memory to the datagram socket that the client names. */
-struct lane_join {
-    uint64_t version;
-    uint64_t mailbox;
-    /* The answer, by which the client knows that datagram from a stranger's. */
-    uint64_t sender_uid;
-    uint64_t memory_ino;
-};
-
-/* ioctls on a regular file that is open for reading. */
-#define LANE_GET_TOKEN _IOR(0xa5, 0xb0, struct lane_token)
-#define LANE_JOIN _IOWR(0xa5, 0xb1, struct lane_join)
-
-static inline socklen_t lane_mailbox_address(uint64_t mailbox, struct sockaddr_un *address)
-{
-    *address = (struct sockaddr_un){.sun_family = AF_UNIX};
-    /* Abstract, so it leaves no file behind. */
-    int length = snprintf(address->sun_path + 1, sizeof(address->sun_path) - 1,
-                          "aiosfs-lane-%016" PRIx64, mailbox);
-    return offsetof(struct sockaddr_un, sun_path) + 1 + length;
-}
-
-static inline long lane_futex(struct lane *lane, int operation, uint32_t value,
-                              const struct timespec *timeout)
-{
-    return syscall(SYS_futex, &lane->state, operation, value, timeout, NULL, 0);
-}

@@ -14,11 +14,6 @@ static uint64_t position_of(const struct lbio *request)
     return request->device->start_bytes + request->offset;
 }
 
-static int write_flags(const struct lbio *request)
-{
-    return request->op == IO_WRITE_FUA ? RWF_DSYNC : 0;
-}
-
 static void skip_written(struct lbio *request, size_t bytes)
 {
     request->offset += bytes;
@@ -108,7 +103,7 @@ static void sync_start(struct lbio *request)
         result = preadv(fd, request->vectors, request->vector_count, position_of(request));
     else
         result = pwritev2(fd, request->vectors, request->vector_count, position_of(request),
-                          write_flags(request));
+                          request->op == IO_WRITE_FUA ? RWF_DSYNC : 0);
     finish(request, result < 0 ? -errno : result);
 }
 
@@ -126,17 +121,8 @@ void uring_describe(const struct lbio *request, int fd, struct io_uring_sqe *sqe
         io_uring_prep_fsync(sqe, fd, IORING_FSYNC_DATASYNC);
         return;
     }
-    bool is_read = request->op == IO_READ;
-    int fixed_buffer = lbio_fixed_buffer(request);
-    if (fixed_buffer >= 0) {
-        io_uring_prep_rw(is_read ? IORING_OP_READ_FIXED : IORING_OP_WRITE_FIXED, sqe, fd,
-                         request->vectors[0].iov_base, request->bytes, position_of(request));
-        sqe->buf_index = fixed_buffer;
-    } else {
-        io_uring_prep_rw(is_read ? IORING_OP_READV : IORING_OP_WRITEV, sqe, fd, request->vectors,
-                         request->vector_count, position_of(request));
-    }
-    sqe->rw_flags = write_flags(request);
+    struct transfer transfer = lbio_transfer(request, request->op, position_of(request));
+    transfer_describe(&transfer, fd, sqe);
 }
 
 static void uring_start(struct lbio *request)

@@ -86,32 +86,15 @@ static void describe_discard(struct lbio *request, struct nvme_uring_cmd *comman
     command->cdw11 = NVME_DSMGMT_AD;
 }
 
-static void describe_transfer(struct lbio *request, struct io_uring_sqe *sqe,
-                              struct nvme_uring_cmd *command)
+static void describe_transfer(struct lbio *request, struct io_uring_sqe *sqe)
 {
     const struct device *device = request->device;
-    uint64_t lba = first_lba_of(request);
-    command->opcode = request->op == IO_READ ? nvme_cmd_read : nvme_cmd_write;
-    command->cdw10 = (uint32_t)lba;
-    command->cdw11 = lba >> 32;
-    command->cdw12 = request->bytes / device->lba_bytes - 1;
-    if (request->nvme.sent_op == IO_WRITE_FUA)
-        command->cdw12 |= (uint32_t)NVME_IO_FUA << 16;
-
-    if (request->vector_count > 1) {
-        sqe->cmd_op = NVME_URING_CMD_IO_VEC;
-        command->addr = (uintptr_t)request->vectors;
-        command->data_len = request->vector_count;
-        return;
-    }
-    command->addr = (uintptr_t)request->vectors[0].iov_base;
-    command->data_len = request->bytes;
-    int fixed_buffer = request->nvme.avoids_fixed ? -1 : lbio_fixed_buffer(request);
-    if (fixed_buffer >= 0) {
-        request->nvme.is_fixed = true;
-        sqe->uring_cmd_flags = IORING_URING_CMD_FIXED;
-        sqe->buf_index = fixed_buffer;
-    }
+    struct transfer transfer = lbio_transfer(request, request->nvme.sent_op,
+                                             device_drive_position(device, request->offset));
+    if (request->nvme.avoids_fixed)
+        transfer.fixed_buffer = -1;
+    request->nvme.is_fixed = transfer.fixed_buffer >= 0;
+    transfer_describe_nvme(&transfer, device->lba_bytes, sqe);
 }
 
 static void send_command(struct lbio *request, enum io_op op)
@@ -119,18 +102,14 @@ static void send_command(struct lbio *request, enum io_op op)
     request->nvme.sent_op = op;
     request->nvme.is_fixed = false;
     struct io_uring_sqe *sqe = lbio_prepare_entry(request, command_done);
-    sqe->opcode = IORING_OP_URING_CMD;
-    sqe->fd = request->device->fd;
-    sqe->cmd_op = NVME_URING_CMD_IO;
-
-    struct nvme_uring_cmd *command = (struct nvme_uring_cmd *)sqe->cmd;
-    command->nsid = request->device->nvme->nsid;
+    struct nvme_uring_cmd *command =
+        transfer_begin_nvme(request->device->fd, request->device->nvme->nsid, sqe);
     if (op == IO_FLUSH)
         command->opcode = nvme_cmd_flush;
     else if (op == IO_DISCARD)
         describe_discard(request, command);
     else
-        describe_transfer(request, sqe, command);
+        describe_transfer(request, sqe);
 }
 
 /* Where the queue has no FUA, a FLUSH follows the write, as in the block layer. */

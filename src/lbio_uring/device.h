@@ -4,6 +4,7 @@
  */
 #pragma once
 
+#include "lbio_uring/transfer.h"
 #include "sched/lock.h"
 #include "sched/worker.h"
 
@@ -139,6 +140,12 @@ int device_flush_ranges(struct device *device, const struct byte_range *ranges, 
 static inline uint64_t device_drive_position(const struct device *device, uint64_t offset)
 {
     return device->nvme_first_lba * device->lba_bytes + device->start_bytes + offset;
+}
+
+static inline struct transfer_limits device_limits(const struct device *device)
+{
+    return (struct transfer_limits){device->max_request_bytes, device->max_segments,
+                                    device->chunk_bytes};
 }
 
 static inline bool device_can_use_buffer(const struct device *device, const void *buffer)

@@ -6,7 +6,6 @@
 #include "lbio_uring/overlay.h"
 
 enum {
-    SEGMENT_BYTES = 4096,
     SMALL_TRANSFER_BYTES = 65536,
     MAX_RETRIES = 4,
 };
@@ -143,25 +142,17 @@ static void start_growing_request(struct io_batch *batch)
     }
 }
 
-static uint64_t bytes_left_in_chunk(const struct device *device, uint64_t offset)
-{
-    uint32_t chunk_bytes = device->chunk_bytes;
-    return chunk_bytes ? chunk_bytes - device_drive_position(device, offset) % chunk_bytes
-                       : UINT64_MAX;
-}
-
 /* Appends a piece that lies within one memory page, if the request can take it. */
-static bool try_append(struct lbio *request, uint64_t offset, const uint8_t *piece, size_t bytes)
+static bool try_append(struct lbio *request, const struct transfer_limits *limits, uint64_t offset,
+                       const uint8_t *piece, size_t bytes)
 {
     struct iovec *next = &request->vectors[request->vector_count];
     bool adjoins =
         request->vector_count && (uint8_t *)next[-1].iov_base + next[-1].iov_len == piece;
     bool is_new_segment = !adjoins || (uintptr_t)piece % SEGMENT_BYTES == 0;
     if (offset != request->offset + request->bytes ||
-        request->bytes + bytes > request->device->max_request_bytes ||
-        (request->bytes &&
-         request->bytes + bytes > bytes_left_in_chunk(request->device, request->offset)) ||
-        (is_new_segment && request->segments >= request->device->max_segments) ||
+        !transfer_fits(limits, device_drive_position(request->device, request->offset),
+                       request->bytes + bytes, request->segments + is_new_segment) ||
         (!adjoins && request->vector_count == LBIO_MAX_VECTORS))
         return false;
 
@@ -186,10 +177,11 @@ void io_batch_begin(struct io_batch *batch, struct device *device, enum io_op op
 void io_batch_add(struct io_batch *batch, uint64_t offset, const void *buffer, size_t bytes)
 {
     DEBUG_ASSERT((offset | bytes | (uintptr_t)buffer) % batch->device->lba_bytes == 0);
+    struct transfer_limits limits = device_limits(batch->device);
     for (const uint8_t *at = buffer; bytes > 0;) {
-        size_t piece = min_u64(bytes, SEGMENT_BYTES - (uintptr_t)at % SEGMENT_BYTES);
-        piece = min_u64(piece, bytes_left_in_chunk(batch->device, offset));
-        while (!batch->growing || !try_append(batch->growing, offset, at, piece)) {
+        size_t piece =
+            transfer_first_piece(&limits, device_drive_position(batch->device, offset), at, bytes);
+        while (!batch->growing || !try_append(batch->growing, &limits, offset, at, piece)) {
             start_growing_request(batch);
             begin_request(batch, offset);
         }
@@ -315,6 +307,19 @@ bool lbio_retry(struct lbio *request)
     COUNT(device_retries, 1);
     request->device->backend->start(request);
     return true;
+}
+
+struct transfer lbio_transfer(const struct lbio *request, enum io_op op, uint64_t position)
+{
+    return (struct transfer){
+        .is_write = op != IO_READ,
+        .is_fua = op == IO_WRITE_FUA,
+        .position = position,
+        .bytes = request->bytes,
+        .vectors = request->vectors,
+        .vector_count = request->vector_count,
+        .fixed_buffer = lbio_fixed_buffer(request),
+    };
 }
 
 struct io_uring_sqe *lbio_prepare_entry(struct lbio *request, void (*done)(struct ring_op *, int))

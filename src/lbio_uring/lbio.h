@@ -91,6 +91,8 @@ void lbio_complete(struct lbio *request, int error);
 bool lbio_retry(struct lbio *request);
 /* After lbio_prepare_entry(): the registered buffer that holds all of the request, or -1. */
 int lbio_fixed_buffer(const struct lbio *request);
+/* After lbio_prepare_entry(): the read or write, as `op`, at that position of its descriptor. */
+struct transfer lbio_transfer(const struct lbio *request, enum io_op op, uint64_t position);
 /* A submission entry on the ring that the poll mode asks for. */
 struct io_uring_sqe *lbio_prepare_entry(struct lbio *request, void (*done)(struct ring_op *, int));
 void lbio_unplug_ring(struct device *device);

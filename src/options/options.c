@@ -88,6 +88,16 @@ bool libfuse_knows_nosymfollow(void)
     return fuse_version() >= FIRST_LIBFUSE_WITH_NOSYMFOLLOW;
 }
 
+bool options_admit_others(const struct options *options)
+{
+    static const struct fuse_opt wanted[] = {{"allow_other", 0, true}, FUSE_OPT_END};
+    struct fuse_args arguments = FUSE_ARGS_INIT(options->fuse.argc, options->fuse.argv);
+    int is_given = false;
+    if (fuse_opt_parse(&arguments, &is_given, wanted, NULL) == 0)
+        fuse_opt_free_args(&arguments);
+    return is_given;
+}
+
 static void add_our_fuse_options(struct options *options)
 {
     char name[PATH_MAX + 16];

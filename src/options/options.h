@@ -2,7 +2,7 @@
 #pragma once
 
 #include "fs/fs.h"
-#include "lane/lanes.h"
+#include "lane/publisher.h"
 #include "options/ext4_options.h"
 #include "owners/owners.h"
 #include "source/source.h"
@@ -70,6 +70,8 @@ bool options_parse_list(char *list, struct options *options);
 /* Finds ext4's options in a remount's list. Logs why it fails. */
 bool options_parse_remount(char *list, struct ext4_options *ext4);
 void options_free(struct options *options);
+/* True if users other than the daemon's and root may use the mount. */
+bool options_admit_others(const struct options *options);
 bool libfuse_knows_nosymfollow(void);
 
 /* generic_options.c */

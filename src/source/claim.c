@@ -12,7 +12,7 @@
 
 /* umount(8) returns before the daemon has let go, so a mount right behind it waits a little. */
 #define CLAIM_PATIENCE_NS (2 * NS_PER_S)
-#define LEASE_PATIENCE_NS (200 * NS_PER_MS)
+#define READER_PATIENCE_NS (500 * NS_PER_MS)
 #define STRAY_WRITE_PATIENCE_NS (30 * NS_PER_S)
 /* An image's daemon locks this as a process, so the lock ends with it whatever is in flight. */
 #define DAEMON_LIVES_BYTE (FIRST_LOCKED_BYTE - 1)
@@ -252,6 +252,32 @@ int claim_after_stray_writes(struct device *device)
     return 0;
 }
 
+off_t claim_reader_byte(const struct device *device)
+{
+    return DAEMON_LIVES_BYTE - 1 - (off_t)device->nvme_first_lba;
+}
+
+/* Linux gives -1 as the owner of an open file's lock. */
+static bool has_process_lock(int fd)
+{
+    struct flock lock = {.l_type = F_WRLCK, .l_len = DAEMON_LIVES_BYTE};
+    return fcntl(fd, F_OFD_GETLK, &lock) == 0 && lock.l_type != F_UNLCK && lock.l_pid != -1;
+}
+
+bool claim_meets_process_lock(const struct device *device)
+{
+    return has_process_lock(device->claim_fds[0]) || (device->nvme && has_process_lock(device->fd));
+}
+
+void claim_wait_for_readers(const struct device *device)
+{
+    off_t position = claim_reader_byte(device);
+    uint64_t deadline_ns = monotonic_ns() + READER_PATIENCE_NS;
+    while (!device->is_image && monotonic_ns() < deadline_ns &&
+           (is_byte_locked(device->fd, position) || is_byte_locked(device->claim_fds[0], position)))
+        nanosleep(&(struct timespec){.tv_nsec = NS_PER_MS}, NULL);
+}
+
 static int claim_if_new_loop_device(void *context, const char *loop_path)
 {
     struct device *device = context;
@@ -354,9 +380,9 @@ bool claim_lease(struct device *device)
     return take_lease(device) == 0;
 }
 
-bool claim_lease_after_reopening(struct device *device)
+bool claim_lease_within(struct device *device, uint64_t patience_ns)
 {
-    uint64_t deadline_ns = monotonic_ns() + LEASE_PATIENCE_NS;
+    uint64_t deadline_ns = monotonic_ns() + patience_ns;
     int err = take_lease(device);
     while (err == -EAGAIN && pause_before_retry(deadline_ns))
         err = take_lease(device);

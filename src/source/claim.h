@@ -23,6 +23,13 @@ void claim_refresh_readers(struct device *device);
  */
 int claim_after_stray_writes(struct device *device);
 
+/* A program that holds a device open to bypass us shares a lock on this byte of it. */
+off_t claim_reader_byte(const struct device *device);
+/* True if some process has a POSIX record lock on the source. */
+bool claim_meets_process_lock(const struct device *device);
+/* For the main thread: gives those programs a moment to let go, so that the device is not busy. */
+void claim_wait_for_readers(const struct device *device);
+
 /*
  * Moves a reader's claim to `fd`, the same source opened for writing, which then takes the place of
  * the device's descriptors. On failure the reader's claim stands. Closes `fd`, and logs nothing.
@@ -37,8 +44,8 @@ void claim_for_reading(struct device *device, int fd);
  * nothing.
  */
 bool claim_lease(struct device *device);
-/* Tries for a moment, since our reads in flight keep the former descriptor open. May suspend. */
-bool claim_lease_after_reopening(struct device *device);
+/* Tries again while someone has the image open. May suspend. */
+bool claim_lease_within(struct device *device, uint64_t patience_ns);
 /* False too once someone waits for it, and after the kernel has tired of waiting for us. */
 bool claim_lease_is_intact(const struct device *device);
 /* Harmless without a lease. */

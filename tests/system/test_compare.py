@@ -101,13 +101,18 @@ def test_each_kind_of_job_runs(folder, names):
 
 
 def test_the_studies_switch_what_they_say(folder):
-    result = compare("--device", "fast", "--only", "ablation-read-4k", "--only", "poll-read")
-    ablation, polling = report_in(folder)["results"]
+    names = "ablation-read-4k", "ablation-lane-4k", "poll-read"
+    result = compare("--device", "fast", *(f"--only={name}" for name in names))
+    ablation, on_the_lane, polling = report_in(folder)["results"]
     first, *steps = ablation["rows"][1:]
     assert (first["setup"]["backend"], first["setup"]["poll"]) == ("sync", "off")
     assert [step["setup"]["fixed_buffers"] for step in steps] == [False] * 5 + [True] * 2
     assert ["lane_reads_per_op" in step["figures"] for step in steps] == [False] * 6 + [True]
-    assert all(step["verdict"] and step["figures"]["submit_us"] > 0 for step in steps)
+    assert all(step["verdict"] and step["figures"]["submit_us"] > 0 for step in steps[:-1])
+    assert [row["setup"] for row in on_the_lane["rows"][1:]] == [
+        row["setup"] for row in (first, *steps[:-1])
+    ]
+    assert all(row["figures"]["lane_reads_per_op"] > 0.5 for row in on_the_lane["rows"][1:])
     assert [row["setup"]["poll"] for row in polling["rows"][1:]] == ["off", "hybrid", "sqpoll"]
     assert "Left out: aiosfs poll=iopoll" in result.stdout
 

@@ -1,128 +1,213 @@
-"""The fast lane gives a client nothing that its descriptors do not, whatever it sends."""
+"""The fast lane gives nobody new access, and no client can disturb the daemon or an ending."""
 
+import ctypes
 import errno
 import os
-import random
-import struct
-from contextlib import ExitStack
+import signal
+from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
 from harness import lane
-from harness.calls import as_user, fails_with, opened
-from harness.host import MIB, NOBODY, wait_until
-from harness.lane import BLOCK, Lane, contents
+from harness.calls import as_user, assert_holds, fails_with, libc, noise, opened
+from harness.host import AIOSFS, AIOSFS_RUN, MIB, NOBODY, PROGRAMS, cpu_ticks, run, wait_until
+from harness.image import Image
+from harness.lane import FILE_BYTES, contents
+from harness.lane_lab import CLIENT, client, cold_mount, image_with_files
 
-SIZE = 2 * MIB
-OURS, SECRET = 1, 0x5EC2E7
-LANES_OF_USER = 64
+SHM_RDONLY = 0o10000
+libc.shmat.restype = ctypes.c_long
+
+on_each_medium = pytest.mark.parametrize("medium", ["device", "image"])
 
 
-@pytest.fixture
-def mount(lab):
-    mount = lab.mount(lab.image(garbage=True), "kernel,lane=busy,workers=2")
-    (mount.root / "ours").write_bytes(contents(OURS, 0, SIZE))
-    (mount.root / "secret").write_bytes(contents(SECRET, 0, SIZE))
-    mount.remount()
-    yield mount
+def segments_of(mount):
+    """Each one's id and size, the maps first."""
+    rows = [line.split() for line in Path("/proc/sysvipc/shm").read_text().splitlines()[1:]]
+    found = [(int(row[1]), int(row[3])) for row in rows if int(row[4]) == mount.pid]
+    return sorted(found, key=lambda segment: -segment[1])
+
+
+def can_attach(segment, flags):
+    address = libc.shmat(segment, None, flags)
+    return address != -1 and libc.shmdt(ctypes.c_long(address)) == 0
+
+
+def test_only_a_file_without_writers_gets_a_ticket(lab):
+    mount = cold_mount(lab)
+    assert segments_of(mount) == []
+    for name, flags, code in (
+        (".", os.O_RDONLY, errno.ENOTTY),
+        ("1", os.O_PATH, errno.EBADF),
+        ("1", os.O_WRONLY, errno.EAGAIN),
+        ("1", os.O_RDWR, errno.EAGAIN),
+    ):
+        with opened(mount.root / name, flags) as fd, fails_with(code):
+            lane.get_ticket(fd)
+    with opened(mount.root / "2", os.O_RDONLY) as fd:
+        assert lane.get_ticket(fd) == segments_of(mount)[0][0]
+
+
+@pytest.mark.parametrize(
+    ("file_mode", "folder_mode", "is_readable"),
+    [(0o644, 0o755, True), (0o640, 0o755, False), (0o644, 0o750, False)],
+)
+def test_a_stranger_gets_what_the_source_would_give(lab, file_mode, folder_mode, is_readable):
+    image = Image(image_with_files(lab).path.rename(lab.new_folder("private") / "image"))
+    image.path.chmod(file_mode)
+    image.path.parent.chmod(folder_mode)
+    mount = lab.mount(image, "ro,kernel,allow_other")
+    run(*CLIENT, "as_a_stranger", int(is_readable), cwd=mount.root)
+    (maps, _), (notes, _) = segments_of(mount)
+    with as_user(NOBODY):
+        rights = can_attach(maps, SHM_RDONLY), can_attach(notes, 0), can_attach(maps, 0)
+    assert rights == (is_readable, is_readable, False)
+
+
+@on_each_medium
+def test_a_program_that_gives_up_root_gives_up_the_source(lab, medium):
+    mount = cold_mount(lab, medium, "ro,allow_other")
+    mount.image.path.chmod(0o600)
+    run(*CLIENT, "giving_up_root", os.fspath(mount.source), cwd=mount.root)
+
+
+@on_each_medium
+def test_a_program_keeps_its_lock_on_the_source(lab, medium):
+    mount = cold_mount(lab, medium, "ro")
+    run(*CLIENT, "holding_a_lock_on", os.fspath(mount.source), cwd=mount.root)
+
+
+def test_a_mount_that_covers_its_own_image(lab):
+    root = lab.new_folder()
+    (root / "below").mkdir()
+    run(AIOSFS, image_with_files(lab).path.rename(root / "below/image"), root, "-oallow_other")
+    mount = lab.adopt(root / "below/image", root)
+    run(*CLIENT, "without_the_lane", cwd=root, timeout=30)
     mount.unmount()
 
 
-@pytest.fixture
-def fd(mount):
-    with opened(mount.root / "ours", os.O_RDONLY) as fd:
-        yield fd
+@pytest.mark.parametrize("impostor", ["image", "fifo", "nothing"])
+def test_only_the_mounted_source_is_read(lab, impostor):
+    mount = cold_mount(lab, "image", "ro")
+    run(*CLIENT, "threads", cwd=mount.root)
+    mount.image.path.rename(lab.new_path("moved"))
+    if impostor == "image":
+        image_with_files(lab, tags=(3, 3)).path.rename(mount.image.path)
+    elif impostor == "fifo":
+        os.mkfifo(mount.image.path)
+    run(*CLIENT, "without_the_lane", cwd=mount.root)
 
 
-def test_only_a_descriptor_that_can_read_gets_a_token(mount):
-    for name, flags, code in (
-        ("ours", os.O_WRONLY, errno.EBADF),
-        ("ours", os.O_ACCMODE, errno.EBADF),
-        ("ours", os.O_PATH, errno.EBADF),
-        (".", os.O_RDONLY, errno.ENOTTY),
-    ):
-        with opened(mount.root / name, flags) as fd, fails_with(code):
-            lane.get_token(fd)
+def test_nonsense_in_the_notes_costs_only_time(lab):
+    mount = cold_mount(lab)
+    with client(mount, AIOSFS_RUN, PROGRAMS / "racing_reader", "buffered", "2") as child:
+        wait_until(lambda: mount.counters()["lane_joins"], "the client to join")
+        _, (notes, size) = segments_of(mount)
+        address = ctypes.c_long(libc.shmat(notes, None, 0))
+        while child.poll() is None:
+            for nonsense in (noise(size), b"\xff" * size):
+                ctypes.memmove(address.value, nonsense, size)
+                mount.counters()
+        libc.shmdt(address)
+    assert child.returncode == 0
+    lab.verify(mount)
 
 
-def test_a_pass_is_for_one_file_until_that_is_closed(mount, fd):
-    with Lane(fd) as own:
-        number, secret = lane.get_token(fd)
-        assert own.ask(number, secret, 24, BLOCK) == lane.DELIVERED
-        assert own.data() == contents(OURS, 24, BLOCK).ljust(lane.MAX_BYTES, b"\0")
-        with opened(mount.root / "secret", os.O_RDONLY) as other:
-            theirs = lane.get_token(other)
-            for guess in ((theirs[0], secret), (theirs[0], 0), (2**64 - 1, secret)):
-                assert own.ask(*guess, 0, BLOCK) == lane.BAD_TOKEN
-        wait_until(lambda: own.ask(*theirs, SIZE, 1) == lane.BAD_TOKEN, "the release")
-        with opened(mount.root / "secret", os.O_RDONLY) as other:
-            assert lane.get_token(other)[0] == theirs[0]
-            assert own.ask(*theirs, 0, BLOCK) == lane.BAD_TOKEN
+@contextmanager
+def lingering(mount, *, is_stopped):
+    with client(mount, *CLIENT, "linger") as child:
+        if is_stopped:
+            child.send_signal(signal.SIGSTOP)
+        yield child
 
 
-def test_requests_out_of_range_are_declined(fd):
-    with Lane(fd) as own:
-        for offset, length in (
-            *((0, 0), (0, lane.MAX_BYTES + 1), (0, 2**64 - 1), (SIZE - 1, 2)),
-            *((2**63 - 1, 9), (2**64 - 1, 9), (2**44, 9)),
-        ):
-            assert own.ask(*lane.get_token(fd), offset, length) == lane.DECLINED
+@on_each_medium
+@pytest.mark.parametrize("is_stopped", [False, True])
+def test_a_client_outlives_an_unmount_and_the_next_mount(lab, medium, is_stopped):
+    mount = cold_mount(lab, medium)
+    with lingering(mount, is_stopped=is_stopped) as child:
+        (mount.root / "1").write_bytes(contents(4, 0, FILE_BYTES))
+        run("umount", mount.root)
+        copy = mount.image.copy("copy")
+        run("e2fsck", "-fn", mount.source)
+        assert mount.wait() == 0
+        with lab.kernel(mount.source) as root:
+            assert_holds(root / "1", contents(4, 0, FILE_BYTES))
+            (root / "1").write_bytes(contents(5, 0, FILE_BYTES))
+        mount.start()
+        child.send_signal(signal.SIGCONT)
+        assert child.communicate(b"\n", timeout=60)[0] == b"idle\n"
+        assert mount.counters()["lane_reads"] > 0
+    copy.assert_clean()
+    assert not copy.needs_recovery()
 
 
-def test_a_lanes_memory_cannot_be_taken_from_under_the_daemon(fd):
-    with Lane(fd) as own, fails_with(errno.EPERM):
-        own.file.truncate(0)
-    with fails_with(errno.EOPNOTSUPP):
-        lane.invite(fd, version=2)
+@pytest.mark.parametrize("ending", ["unmount", "crash"])
+def test_an_idle_client_lets_go_of_the_device(lab, ending):
+    mount = cold_mount(lab)
+    with lingering(mount, is_stopped=False):
+        getattr(mount, ending)()
+        loop = lab.loops.pop()
+        sequence = Path(f"/sys/block/{loop.name}/diskseq")
+        before = sequence.read_text()
+        run("losetup", "--detach", loop)
+        # Another test may take the device as soon as it is free.
+        wait_until(lambda: sequence.read_text() != before, "the device to be free")
 
 
-def test_a_user_gets_only_so_many_lanes(mount, fd):
-    with ExitStack() as unread:
-        with as_user(NOBODY):
-            for _ in range(LANES_OF_USER):
-                unread.enter_context(lane.invite(fd))
-            with fails_with(errno.EDQUOT):
-                lane.invite(fd)
-        with Lane(fd) as own:
-            assert own.ask(*lane.get_token(fd), 0, 8) == lane.DELIVERED
-            wait_until(lambda: own.memory[0] == lane.CLOSED, "an idle lane to close")
-        with as_user(NOBODY), fails_with(errno.EDQUOT):
-            lane.invite(fd)
+def test_an_image_is_whole_for_whoever_opens_it_beside_a_reader(lab):
+    mount = cold_mount(lab, "image")
+    with client(mount, *CLIENT, "for_ever") as child:
+        for turn in range(10):
+            before = mount.counters()["lane_reads"]
+            wait_until(lambda seen=before: mount.counters()["lane_reads"] > seen, "the lane")
+            (mount.root / "new").write_bytes(noise(MIB, turn))
+            copy = mount.image.copy(f"copy{turn}")
+            assert not copy.needs_recovery()
+            with lab.kernel(copy, "ro") as root:
+                assert_holds(root / "new", noise(MIB, turn))
+        assert child.poll() is None
+    lab.verify(mount)
 
-    def is_admitted():
+
+def test_a_fault_on_the_buffer_costs_no_lease(lab):
+    mount = cold_mount(lab, "image")
+    run(*CLIENT, "into_a_mapping", mount.image.path, cwd=mount.root)
+
+
+def test_a_read_that_outlasts_the_daemon_leaves_the_image_closed(lab):
+    mount = cold_mount(lab, "image")
+    with client(mount, AIOSFS_RUN, PROGRAMS / "stalled_reader", "1", "0") as child:
+        os.kill(mount.pid, signal.SIGTERM)
+        assert mount.wait() == 0
+        assert child.communicate(b"\n", timeout=60)[0] == b"ENOTCONN\n"
+    assert child.returncode == 0
+
+
+@on_each_medium
+def test_a_client_that_stops_in_mid_read_blocks_nobody(lab, medium):
+    mount = cold_mount(lab, medium)
+    with client(mount, AIOSFS_RUN, PROGRAMS / "stalled_reader", "1", "0"):
+        for name in "12":
+            (mount.root / name).write_bytes(contents(4, 0, FILE_BYTES))
+        os.kill(mount.pid, signal.SIGTERM)
+        assert mount.wait() == 0
+        # As any open file would, the client's keeps the kernel's claim on a device.
+        mount.image.assert_clean()
+        assert_holds(lab.mount(mount.image.copy("copy")).root / "1", contents(4, 0, FILE_BYTES))
+        if medium == "image":
+            mount.start()
+            lab.verify(mount)
+
+
+def test_a_paused_daemon_has_no_part_in_a_read(lab):
+    mount = cold_mount(lab)
+    with client(mount, *CLIENT, "for_ever") as child:
+        os.kill(mount.pid, signal.SIGSTOP)
         try:
-            with as_user(NOBODY), lane.invite(fd):
-                return True
-        except OSError:
-            return False
-
-    wait_until(is_admitted, "the lanes to close")
-
-
-def test_fuzzing_a_lane(mount, fd):
-    """AIOSFS_LANE_FUZZ=N makes it N times as long."""
-    dice = random.Random(7)
-    edges = [0, 1, 8, BLOCK, lane.MAX_BYTES, SIZE - 8, SIZE, 2**31, 2**32, 2**63 - 1, 2**64 - 1]
-    with ExitStack() as stack:
-        other = stack.enter_context(opened(mount.root / "secret", os.O_RDONLY))
-        neighbour, theirs = stack.enter_context(Lane(other)), lane.get_token(other)
-        lanes = [stack.enter_context(Lane(fd)) for _ in range(6)]
-        ours = lane.get_token(fd)
-        for turn in range(40_000 * int(os.environ.get("AIOSFS_LANE_FUZZ", 1))):
-            own = dice.choice(lanes)
-            # Without waiting, so that these land in the middle of earlier requests.
-            if turn % 3 == 0:
-                own.post(*ours, dice.randrange(SIZE), dice.randrange(lane.MAX_BYTES + 9))
-            elif turn % 3 == 1:
-                value = dice.choice([*edges, theirs[0], dice.getrandbits(64)])
-                struct.pack_into("Q", own.memory, 8 * dice.randrange(6), value)
-            else:
-                own.memory[dice.randrange(48)] = dice.choice([1, dice.randrange(256)])
-            if turn % 50 == 0:
-                assert neighbour.ask(*theirs, turn % MIB, BLOCK) == lane.DELIVERED
-                assert neighbour.data(BLOCK) == contents(SECRET, turn % MIB, BLOCK)
-                seen = own.data()
-                assert SECRET.to_bytes(4, "little") not in seen
-                assert b"\xa5" * 8 not in seen
-    counters = mount.counters()
-    assert min(counters["lane_reads"], counters["lane_declined"]) > 20
+            before = cpu_ticks(child.pid)
+            wait_until(lambda: cpu_ticks(child.pid) > before + 10, "the client to go on")
+        finally:
+            os.kill(mount.pid, signal.SIGCONT)
+        assert child.poll() is None

@@ -15,9 +15,9 @@ VOLUME_BYTES = 512 * MIB
 OWNED_BY_NOBODY = ["-E", "root_owner=65534:65534"]
 
 
-def run(guest, image, script, **machine):
+def run(guest, image, script, *, parallel=True, **machine):
     (guest.folder / "payload").write_bytes(PAYLOAD)
-    guest.run(image, f"source {SCRIPTS / 'outages.sh'}\n{script}", parallel=True, **machine)
+    guest.run(image, f"source {SCRIPTS / 'outages.sh'}\n{script}", parallel=parallel, **machine)
 
 
 def run_despite_nvme_loop(lab, guest, script):
@@ -210,7 +210,7 @@ def test_the_queues_settings_are_followed_and_an_unsound_kernel_is_avoided(lab, 
         "${as[@]}" "$BUILD/aiosctl" probe /dev/ng0n1 --json >probe.json
         refused insisted "${as[@]}" "$BUILD/aiosfs" /dev/ng0n1 $mnt -o backend=nvme
     """
-    run(guest, image, script)
+    run(guest, image, script, parallel=False)
     chunked, uncached, cached = (
         guest.text(f"{name}.trace") for name in ("chunked", "uncached", "cached")
     )

@@ -24,7 +24,6 @@ foreach name : [
   'first_writes',
   'ghosts',
   'huge_link',
-  'lane_history',
   'lbio',
   'nvme',
   'one_write',
@@ -47,6 +46,7 @@ lane_choice = executable(
   'test_lane_choice',
   'test_lane_choice.c',
   '../../src/lane/client/choice.c',
+  '../../src/lane/client/waiting.c',
   dependencies: support,
   include_directories: '../../src/lane/client',
 )

@@ -5,7 +5,7 @@
 
 #include <stdio.h>
 
-struct transfer {
+struct client_call {
     _Alignas(BLOCK) uint8_t bytes[BLOCK];
     struct mounted *mounted;
     struct fs_file *file;
@@ -16,29 +16,29 @@ struct transfer {
 
 static int do_read(void *argument)
 {
-    struct transfer *t = argument;
+    struct client_call *t = argument;
     return (t->flags & O_DIRECT ? read_directly : read_into)(t->mounted->fs, t->file, t->offset,
                                                              BLOCK, t->bytes);
 }
 
 static int do_write(void *argument)
 {
-    struct transfer *t = argument;
+    struct client_call *t = argument;
     return fs_write(t->mounted->fs, &ROOT, t->file, t->offset, t->bytes, BLOCK, t->flags);
 }
 
 /* A write is of `FILLER + 1`. */
-static void start(struct transfer *t, int (*run)(void *), struct mounted *mounted,
+static void start(struct client_call *t, int (*run)(void *), struct mounted *mounted,
                   struct fs_file *file, uint64_t lblk, int flags)
 {
-    *t =
-        (struct transfer){.mounted = mounted, .file = file, .offset = lblk * BLOCK, .flags = flags};
+    *t = (struct client_call){
+        .mounted = mounted, .file = file, .offset = lblk * BLOCK, .flags = flags};
     memset(t->bytes, run == do_write ? FILLER + 1 : 0, BLOCK);
     task_start(&t->task, worker_self(), run, t);
     let_others_run();
 }
 
-static void expect_bytes(struct transfer *t, uint8_t value)
+static void expect_bytes(struct client_call *t, uint8_t value)
 {
     uint8_t expected[BLOCK];
     assert_int_equal(task_join(&t->task), BLOCK);
@@ -48,7 +48,7 @@ static void expect_bytes(struct transfer *t, uint8_t value)
 static void expect_block(struct mounted *mounted, struct fs_file *file, uint64_t lblk,
                          uint8_t value)
 {
-    static struct transfer reader;
+    static struct client_call reader;
     start(&reader, do_read, mounted, file, lblk, O_DIRECT);
     expect_bytes(&reader, value);
     start(&reader, do_read, mounted, file, lblk, 0);
@@ -70,7 +70,7 @@ static void test_only_a_write_to_the_same_block_waits_for_a_read(void **state)
 {
     struct mounted *mounted = *state;
     struct fs_file *file = cold_file(mounted);
-    static struct transfer reader, beside, append, same;
+    static struct client_call reader, beside, append, same;
     mounted->drive->holds = is_read;
     start(&reader, do_read, mounted, file, 1, 0);
     start(&beside, do_write, mounted, file, 2, 0);
@@ -89,7 +89,7 @@ static void test_only_a_read_of_the_same_block_waits_for_a_direct_write(void **s
 {
     struct mounted *mounted = *state;
     struct fs_file *file = cold_file(mounted);
-    static struct transfer writer, beside, same;
+    static struct client_call writer, beside, same;
     mounted->drive->holds = is_write;
     start(&writer, do_write, mounted, file, 1, O_DIRECT);
     start(&beside, do_read, mounted, file, 2, 0);
@@ -104,7 +104,7 @@ static void test_only_a_read_of_the_same_block_waits_for_a_direct_write(void **s
 static void expect_in_place(struct mounted *mounted, struct fs_file *file, int (*run)(void *),
                             uint64_t lblk)
 {
-    static struct transfer t;
+    static struct client_call t;
     size_t mark = mounted->drive->count;
     mounted->drive->holds = is_any;
     start(&t, run, mounted, file, lblk, O_DIRECT);
@@ -141,7 +141,7 @@ static void test_direct_io_respects_what_is_dirty_or_live_in_the_log(void **stat
     expect_block(mounted, file, 1, 7);
     expect_block(mounted, file, 2, 8);
 
-    static struct transfer writer;
+    static struct client_call writer;
     for (uint64_t lblk = 1; lblk <= 2; lblk++) {
         start(&writer, do_write, mounted, file, lblk, O_DIRECT);
         expect_bytes(&writer, FILLER + 1);
@@ -155,7 +155,7 @@ static void test_fsync_flushes_a_direct_overwrite(void **state)
 {
     struct mounted *mounted = *state;
     struct fs_file *file = cold_file(mounted);
-    static struct transfer writer;
+    static struct client_call writer;
     start(&writer, do_write, mounted, file, 1, O_DIRECT);
     expect_bytes(&writer, FILLER + 1);
     size_t mark = mounted->drive->count;
@@ -167,8 +167,8 @@ static void test_a_direct_overwrite_moves_a_time_that_was_shown(void **state)
 {
     struct mounted *mounted = *state;
     struct fs_file *file = cold_file(mounted);
-    static struct transfer writer;
-    writer = (struct transfer){.mounted = mounted, .file = file, .flags = O_DIRECT};
+    static struct client_call writer;
+    writer = (struct client_call){.mounted = mounted, .file = file, .flags = O_DIRECT};
     struct stat before = {0};
     for (int i = 0; i < 20; i++) {
         struct stat after;
@@ -224,7 +224,7 @@ static void test_a_closed_files_map_gives_way(void **state)
 
 static int truncate_to_nothing(void *argument)
 {
-    struct transfer *t = argument;
+    struct client_call *t = argument;
     return fs_setattr(t->mounted->fs, &ROOT, fs_inode_of(t->file), SET_SIZE, &(struct stat){0});
 }
 
@@ -232,8 +232,8 @@ static void test_others_go_on_during_a_long_truncation(void **state)
 {
     struct mounted *mounted = *state;
     make_islands(mounted, "file", 6000);
-    static struct transfer truncation;
-    truncation = (struct transfer){.mounted = mounted, .file = open_file(mounted, "file")};
+    static struct client_call truncation;
+    truncation = (struct client_call){.mounted = mounted, .file = open_file(mounted, "file")};
     task_start(&truncation.task, worker_self(), truncate_to_nothing, &truncation);
     struct stat status;
     do {
@@ -253,8 +253,8 @@ static void test_no_commit_falls_inside_the_truncation_of_a_file_with_an_xattr_b
 {
     struct mounted *mounted = *state;
     make_islands(mounted, "file", 400);
-    static struct transfer truncation;
-    truncation = (struct transfer){.mounted = mounted, .file = open_file(mounted, "file")};
+    static struct client_call truncation;
+    truncation = (struct client_call){.mounted = mounted, .file = open_file(mounted, "file")};
     struct inode *inode = fs_inode_of(truncation.file);
     assert_ok(fs_setxattr(mounted->fs, &ROOT, inode, "user.long", (char[1000]){0}, 1000, 0));
     task_start(&truncation.task, worker_self(), truncate_to_nothing, &truncation);

@@ -113,12 +113,13 @@ class Bench:
             figures |= {f"{key}_per_op": n / count for key, n in traffic._asdict().items()}
         if stats:
             figures["requests_per_op"] = stats["counters"]["fuse_requests"] / count
-            if system.takes_lane:
-                figures["lane_reads_per_op"] = stats["counters"]["lane_reads"] / count
             if outcome.least_writes:
                 figures["checkpoints"] = stats["counters"]["checkpoints"]
             kind = "fsync_submit" if outcome.least_writes else "read_submit"
-            figures["submit_us"] = stats["latency"][kind]["p50_us"] or None
+            if system.takes_lane:
+                figures["lane_reads_per_op"] = stats["counters"]["lane_reads"] / count
+            else:
+                figures["submit_us"] = stats["latency"][kind]["p50_us"] or None
         return Sample(
             {key: value for key, value in figures.items() if value is not None},
             {key: stats[key] for key in SETUP_KEYS if key in stats},

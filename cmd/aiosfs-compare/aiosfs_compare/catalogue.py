@@ -151,6 +151,8 @@ def studies() -> Iterator[Workload]:
         ("lazy insertion", "lazy_insert=off"),
         ("fixed buffers", "fixedbufs=off"),
     )
+    all_off, *later_steps = (replace(step, takes_lane=True) for step in read_steps[1:])
+    lane_steps = (EXT4, replace(all_off, label="fast lane, all off"), *later_steps)
     read_steps += (replace(LANE, label="+ fast lane"),)
     sync_steps = one_by_one(
         *block_layer,
@@ -162,6 +164,8 @@ def studies() -> Iterator[Workload]:
     for name, title, job, steps in (
         ("read-4k", "cold 4K random read", Read(), read_steps),
         ("read-128k", "cold 128K random read", Read(128 * KIB), read_steps),
+        ("lane-4k", "cold 4K random read on the fast lane", Read(), lane_steps),
+        ("lane-128k", "cold 128K random read on the fast lane", Read(128 * KIB), lane_steps),
         ("fsync", "4K append + fsync", SyncedWrite(), sync_steps),
     ):
         yield Workload(f"ablation-{name}", "ablation", f"Ablation: {title}", job, steps, True)

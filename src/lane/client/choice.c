@@ -1,17 +1,17 @@
 /*
- * Which reads take the lane: those that are cold and not part of a stream. What is remembered here
- * is only ever a guess, and a wrong one costs only time.
+ * Which reads take the lane: those with O_DIRECT, and those that are cold and not part of a stream.
+ * What is remembered here is only ever a guess, and a wrong one costs only time.
  */
 #include "client.h"
 
 #include <pthread.h>
 #include <sys/resource.h>
-
-#ifndef SYS_cachestat
-#define SYS_cachestat 451
-#endif
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #define PAGE_BYTES (4 * KIB)
+/* Below what Linux moves in one call, so that no read of ours is one that it would cut short. */
+#define MAX_BYTES GIB
 
 enum {
     HABITS = 1024,
@@ -20,10 +20,7 @@ enum {
     /* After so many ordinary reads in a row, the rests between looks begin, and double. */
     FIRST_RESTING_STREAK = 8,
     LONGEST_STREAK = FIRST_RESTING_STREAK + 8,
-    /* A worker that was woken would sleep again during a rest, so it gets so many looks first. */
-    WAKING_LOOKS = 4,
-    /* Without cachestat(): so many cold samples in a row earn a read on the lane, and more double.
-     */
+    /* Without cachestat(), so many cold samples in a row earn a lane read. More double that. */
     FIRST_COLD_STREAK = 3,
     LONGEST_COLD_STREAK = FIRST_COLD_STREAK + 5,
 };
@@ -32,15 +29,18 @@ enum {
 struct habit {
     uint8_t rest;
     uint8_t ordinary_streak;
-    uint8_t waking_looks;
     uint8_t cold_streak;
     uint8_t credit;
-    bool has_just_ridden;
 };
 
 PER_THREAD struct habit habits[HABITS];
 /* Where recent reads ended. */
 PER_THREAD uint32_t stream_ends[STREAMS];
+PER_THREAD struct {
+    bool is_unread;
+    int fd;
+    off_t position;
+} last_seek;
 
 bool is_resting(int fd)
 {
@@ -48,7 +48,21 @@ bool is_resting(int fd)
     if (habit->rest == 0)
         return false;
     habit->rest--;
+    last_seek.is_unread = false;
     return true;
+}
+
+void note_seek(int fd, off_t position)
+{
+    last_seek.is_unread = true;
+    last_seek.fd = fd;
+    last_seek.position = position;
+}
+
+void note_close(int fd)
+{
+    habits[fd % HABITS] = (struct habit){0};
+    ticket_forget(fd);
 }
 
 static void note_ordinary(struct habit *habit, bool is_for_good)
@@ -59,21 +73,22 @@ static void note_ordinary(struct habit *habit, bool is_for_good)
         habit->rest = (1U << (streak - FIRST_RESTING_STREAK)) - 1;
 }
 
-static void note_outcome(struct habit *habit, enum lane_outcome outcome)
+/*
+ * Only the kernel can read and move a shared position in one step. So a read at the position is
+ * ours only if this thread has just set that, which those who share a stream never do. Else -1.
+ */
+static off_t offset_of(const struct call *call)
 {
-    habit->has_just_ridden = outcome == LANE_READ_DELIVERED;
-    if (outcome == LANE_READ_UNWATCHED && ++habit->waking_looks < WAKING_LOOKS)
-        return;
-    habit->waking_looks = 0;
-    if (outcome == LANE_READ_DELIVERED)
-        habit->ordinary_streak = 0;
-    else
-        note_ordinary(habit, outcome == LANE_READ_REFUSED);
+    if (call->offset != AT_POSITION)
+        return call->offset;
+    bool is_own = last_seek.is_unread && last_seek.fd == call->fd;
+    last_seek.is_unread = false;
+    return is_own ? last_seek.position : -1;
 }
 
 static uint32_t stream_key(int fd, uint64_t page)
 {
-    return ((page ^ (uint64_t)fd << 44) * UINT64_C(0x9e3779b97f4a7c15)) >> 32;
+    return hash_to_bits(page ^ (uint64_t)fd << 44, 32);
 }
 
 static bool a_read_ended_in(int fd, uint64_t page)
@@ -105,51 +120,8 @@ static bool measure(struct lane_read *request, struct iovec *own_vectors)
         call->vectors = own_vectors;
     }
     for (int i = 0; i < call->count; i++)
-        request->bytes += min_u64(call->vectors[i].iov_len, LANE_MAX_BYTES + 1);
-    return request->bytes > 0 && request->bytes <= LANE_MAX_BYTES;
-}
-
-static bool is_candidate(struct lane_read *request, const struct habit *habit,
-                         struct iovec *own_vectors)
-{
-    int fd = request->call.fd;
-    /* A position is not moved on a guess. */
-    request->is_recalled =
-        habit->has_just_ridden && request->call.offset != AT_POSITION && recall(fd, &request->file);
-    if (!(request->is_recalled || describe(fd, &request->file)) || !measure(request, own_vectors))
-        return false;
-    off_t offset =
-        request->call.offset == AT_POSITION ? lseek(fd, 0, SEEK_CUR) : request->call.offset;
-    request->offset = offset;
-    return offset >= 0 && !continues_stream(request) &&
-           request->offset + request->bytes <= request->file.size;
-}
-
-enum residency {
-    IN_KERNEL,
-    NOT_IN_KERNEL,
-    /* Before Linux 6.5; and for a file that the caller may not write, as with mincore(). */
-    KERNEL_WILL_NOT_SAY,
-};
-
-static enum residency residency_of(struct lane_read *request)
-{
-    uint64_t range[] = {request->offset, request->bytes};
-    struct {
-        uint64_t cached_pages;
-        uint64_t dirty_pages;
-        uint64_t writeback_pages;
-        uint64_t evicted_pages;
-        uint64_t recently_evicted_pages;
-    } found;
-    if (request->file.is_direct)
-        return NOT_IN_KERNEL;
-    if (syscall(SYS_cachestat, request->call.fd, range, &found, 0) != 0)
-        return KERNEL_WILL_NOT_SAY;
-    request->was_evicted = found.evicted_pages > 0;
-    uint64_t page_bytes = getpagesize();
-    uint64_t pages = div_round_up(request->offset % page_bytes + request->bytes, page_bytes);
-    return found.cached_pages >= pages ? IN_KERNEL : NOT_IN_KERNEL;
+        request->bytes += min_u64(call->vectors[i].iov_len, MAX_BYTES + 1);
+    return request->bytes > 0 && request->bytes <= MAX_BYTES;
 }
 
 static long context_switches(void)
@@ -171,7 +143,6 @@ static ssize_t sample(const struct call *call, struct habit *habit)
         habit->cold_streak = 0;
         note_ordinary(habit, false);
     } else {
-        habit->ordinary_streak = 0;
         habit->cold_streak = min_u64(habit->cold_streak + 1, LONGEST_COLD_STREAK);
         habit->credit = (1U << habit->cold_streak) >> FIRST_COLD_STREAK;
     }
@@ -179,33 +150,66 @@ static ssize_t sample(const struct call *call, struct habit *habit)
     return result;
 }
 
-static ssize_t choose_and_read(struct call call)
+static enum lane_outcome read_cold(struct lane_read *request, ssize_t *result)
+{
+    struct known_file *file = &request->file;
+    enum ticket_state state = file->ticket.mount ? TICKET_HELD : ticket_for(request->call.fd, file);
+    if (state != TICKET_HELD)
+        return state == TICKET_REFUSED ? LANE_READ_REFUSED : LANE_READ_DECLINED;
+    if (request->offset + request->bytes > file->identity.size)
+        return LANE_READ_DECLINED;
+    if (!file->is_direct && is_for_the_kernel(request))
+        return LANE_READ_REPEATED;
+    /* Without preloading, each read has to ask where its blocks are. */
+    if (!file->ticket.mount->maps->switches.preload && !ticket_renew(request->call.fd, file))
+        return LANE_READ_DECLINED;
+    return read_on_lane(request, result);
+}
+
+/* IN_KERNEL also stands for any other reason to leave the read alone. */
+static enum residency examine(struct lane_read *request, struct iovec *own_vectors)
+{
+    int fd = request->call.fd;
+    if (!recall(fd, &request->file)) {
+        request->file.ticket.mount = NULL;
+        if (!is_read_only(fd, &request->file))
+            return IN_KERNEL;
+    }
+    if (!measure(request, own_vectors))
+        return IN_KERNEL;
+    if (request->file.is_direct)
+        return NOT_IN_KERNEL;
+    return continues_stream(request) ? IN_KERNEL
+                                     : residency_of(fd, request->offset, request->bytes);
+}
+
+static ssize_t choose_and_read(struct call call, off_t offset)
 {
     struct habit *habit = &habits[call.fd % HABITS];
     struct iovec own_vectors[MAX_VECTORS];
-    struct lane_read request = {.call = call};
-    enum residency residency =
-        is_candidate(&request, habit, own_vectors) ? residency_of(&request) : IN_KERNEL;
-    habit->has_just_ridden = false;
+    struct lane_read request = {.call = call, .offset = offset};
+    enum residency residency = examine(&request, own_vectors);
     if (residency == KERNEL_WILL_NOT_SAY && habit->credit == 0)
         return sample(&call, habit);
     habit->credit -= habit->credit > 0;
 
-    enum token_state token = TOKEN_NOT_YET;
-    if (residency != IN_KERNEL)
-        token = request.is_recalled ? TOKEN_HELD : token_for(call.fd, &request.file);
     ssize_t result = NOT_TAKEN;
-    enum lane_outcome outcome = token == TOKEN_REFUSED ? LANE_READ_REFUSED : LANE_READ_DECLINED;
-    if (token == TOKEN_HELD)
-        outcome = read_on_lane(&request, &result);
-    note_outcome(habit, outcome);
+    enum lane_outcome outcome =
+        residency == IN_KERNEL ? LANE_READ_DECLINED : read_cold(&request, &result);
+    if (outcome == LANE_READ_DELIVERED || outcome == LANE_READ_REPEATED)
+        habit->ordinary_streak = 0;
+    else
+        note_ordinary(habit, outcome == LANE_READ_REFUSED);
     return result;
 }
 
 ssize_t try_lane(struct call call)
 {
+    off_t offset = offset_of(&call);
+    if (offset < 0)
+        return NOT_TAKEN;
     int error = errno;
-    ssize_t result = choose_and_read(call);
+    ssize_t result = choose_and_read(call, offset);
     if (result != -1)
         errno = error;
     return result;

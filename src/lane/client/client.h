@@ -7,7 +7,7 @@
 
 #include "lane/protocol.h"
 
-#include <sys/uio.h>
+#include <signal.h>
 
 #define PER_THREAD static _Thread_local __attribute__((tls_model("initial-exec")))
 #define AT_POSITION ((off_t)-1)
@@ -22,85 +22,126 @@ struct call {
     bool has_own_vector; /* `vectors` is ours, and so safe to look at */
 };
 
+/* choice.c */
+
+/* True for most reads of a descriptor that has lately had no use for the lane. It is cheap. */
+bool is_resting(int fd);
+/* The call's result, with errno set, or NOT_TAKEN. */
+ssize_t try_lane(struct call call);
+void note_seek(int fd, off_t position);
+void note_close(int fd);
+
+/* mounts.c */
+
+enum {
+    MAX_MOUNTS = 8
+};
+
+/* Both addresses stay mapped for good, but may come to show another mount, or zeros. */
+struct mount {
+    const struct lane_maps *_Atomic maps;
+    struct lane_notes *_Atomic notes;
+};
+
+/* A ticket whose mount is attached. */
+struct ticket {
+    const struct mount *mount; /* NULL for none */
+    const struct lane_file *map;
+    uint64_t generation;
+};
+
+/* False if this process may not use it. */
+bool mounts_admit(const struct lane_ticket *issued, struct ticket *ticket);
+/* True if all that was read from the map and the source since the ticket was issued is right. */
+bool ticket_is_valid(const struct ticket *ticket);
+unsigned mount_number(const struct mount *mount);
+void mount_count(const struct mount *mount, enum lane_count kind, uint64_t amount);
+/* Gives up every mount's segments. */
+void mounts_forget(void);
+
+/* descriptors.c */
+
 /* What the kernel says that a descriptor leads to, at this moment. */
 struct identity {
     uint64_t device;
     uint64_t mount;
     uint64_t ino;
     uint64_t ctime_ns;
-    uint64_t swaps; /* tells a file that stayed from one that dup2() took away and brought back */
-};
-
-/* choice.c */
-/* True for most reads of a descriptor that has lately had no use for the lane. It is cheap. */
-bool is_resting(int fd);
-/* The call's result, with errno set, or NOT_TAKEN. */
-ssize_t try_lane(struct call call);
-
-/* tokens.c */
-enum token_state {
-    TOKEN_HELD,
-    TOKEN_NOT_YET, /* it would not pay for one read */
-    TOKEN_REFUSED,
+    uint64_t size;
 };
 
 struct known_file {
     struct identity identity;
-    uint64_t size;
+    struct ticket ticket;
     bool is_direct;
-    struct lane_token token;
 };
 
-/* All but the token. False unless it is open only for reading, and may be on a FUSE mount. */
-bool describe(int fd, struct known_file *file);
-/* What was behind this number, if that got a token. It makes no system call. */
+enum ticket_state {
+    TICKET_HELD,
+    TICKET_NOT_NOW,
+    TICKET_REFUSED, /* and the next will be too */
+};
+
+/* Fills in `is_direct`. False unless it is open for reading only. */
+bool is_read_only(int fd, struct known_file *file);
+/* What was behind this number, if that has a valid ticket. It makes no system call. */
 bool recall(int fd, struct known_file *file);
+/* Another thread may put another file behind a descriptor at any time, and past this library. */
 bool is_as_recalled(int fd, const struct known_file *file);
-/* Another thread may put another file behind a descriptor at any time. */
-bool is_still(int fd, const struct identity *identity);
-/* Fills in the token for the identity. */
-enum token_state token_for(int fd, struct known_file *file);
-void token_forget(int fd);
-/* Call it before another file is put behind the number. */
-void note_swap(int fd);
-bool was_swapped(int fd, const struct identity *since);
+/* After is_read_only(): fills in the rest. A file's first read gets none: it would not pay. */
+enum ticket_state ticket_for(int fd, struct known_file *file);
+/* Asks the daemon, whatever is remembered. */
+bool ticket_renew(int fd, struct known_file *file);
+void ticket_forget(int fd);
 
 /* read.c */
+
 struct lane_read {
     struct call call; /* with vectors that are safe to look at */
     struct known_file file;
     uint64_t offset;
     size_t bytes;
-    bool is_recalled; /* `file` is a guess, to be checked while the device works */
-    bool was_evicted; /* the kernel once held these bytes, and had no room for them */
 };
 
 enum lane_outcome {
     LANE_READ_DELIVERED,
+    LANE_READ_REPEATED, /* and so left to the kernel */
     LANE_READ_DECLINED,
-    LANE_READ_UNWATCHED, /* the ordinary read will wake the worker */
-    LANE_READ_REFUSED,   /* and the next will be too */
+    LANE_READ_REFUSED, /* and the next will be too */
 };
 
 /* Sets `*result` if it has done the read, which it may have in the ordinary way. */
 enum lane_outcome read_on_lane(const struct lane_read *request, ssize_t *result);
 
-/* lanes.c. Block signals and cancellation from the claim to the release. */
-struct own_lane;
-/* A lane that the daemon is watching; else NULL, and `*is_refused` says if there will be none. */
-struct own_lane *lane_claim(int fd, const struct known_file *file, bool *is_refused);
-/* False if the daemon has stopped watching. */
-bool lane_ask(struct own_lane *own, const struct lane_token *token, uint64_t offset, size_t bytes);
-/* LANE_CLOSED also stands for no answer. `*answered` is good until the release. */
-enum lane_state lane_await(struct own_lane *own, const struct lane **answered);
-void lane_release(struct own_lane *own);
+/* repeats.c */
 
-/* join.c: NULL on failure. */
-struct lane *lane_join(int fd, const struct identity *identity);
+enum residency {
+    IN_KERNEL,
+    NOT_IN_KERNEL,
+    /* Before Linux 6.5; and for a file that the caller may not write, as with mincore(). */
+    KERNEL_WILL_NOT_SAY,
+};
 
-/* process.c: zeroed memory, the same for all threads, that is zero again in a child. May be NULL.
- */
-void *process_memory(void *_Atomic *place, size_t bytes);
+enum residency residency_of(int fd, uint64_t offset, size_t bytes);
+/* True if the kernel should make this read, and so cache it. */
+bool is_for_the_kernel(const struct lane_read *request);
+void note_bypass(const struct lane_read *request);
+
+/* process.c */
+
+/* Between these two no handler runs and no cancellation acts, so nothing is left half done. */
+struct shield {
+    sigset_t mask;
+    int cancel_state;
+};
+
+void shield_raise(struct shield *shield);
+void shield_lower(const struct shield *shield);
+/* Under a shield, around what a child must not inherit half done. False during a fork. */
+bool forks_hold_off(void);
+void forks_allow(void);
 /* These two fail on a bad address, as a system call would. */
 bool copy_checked(void *to, const void *from, size_t bytes);
 bool are_writable(const struct iovec *vectors, int count);
+/* Past this library, and any other that is preloaded. */
+void close_own(int fd);

@@ -1,22 +1,33 @@
 lane_library_dir = get_option('libdir') / 'aiosfs'
-
-# No sanitizer's runtime can be loaded into a program that was built without it.
-shared_library(
-  'aiosfs-lane',
+lane_client_sources = files(
   'choice.c',
-  'join.c',
-  'lanes.c',
-  'tokens.c',
+  'descriptors.c',
+  'mounts.c',
   'preload.c',
   'process.c',
+  'queue.c',
   'read.c',
+  'repeats.c',
+  'source.c',
+  'waiting.c',
   '../../base/util.c',
+  '../../lbio_uring/transfer.c',
   '../../sched/spin.c',
-  include_directories: includes,
+)
+
+# No sanitizer's runtime can be loaded into a program that was built without it.
+lane_library = {
+  'include_directories': includes,
+  'dependencies': liburing,
+  'link_args': ['-Wl,--gc-sections', '-Wl,-z,now'],
+  'gnu_symbol_visibility': 'hidden',
+  'override_options': ['b_sanitize=none'],
+}
+shared_library(
+  'aiosfs-lane',
+  lane_client_sources,
+  kwargs: lane_library,
   c_args: '-ffunction-sections',
-  link_args: ['-Wl,--gc-sections', '-Wl,-z,now'],
-  gnu_symbol_visibility: 'hidden',
-  override_options: ['b_sanitize=none'],
   install: true,
   install_dir: lane_library_dir,
 )

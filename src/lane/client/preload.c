@@ -1,11 +1,12 @@
-/* The C library's read and dup2 functions, as the program sees them. */
+/* The C library's functions that we stand in for, as the program sees them. */
 /* With these, the headers would rename or define the functions that we define. */
 #undef _FILE_OFFSET_BITS
 #undef _FORTIFY_SOURCE
 
-#include "client.h"
+#include "queue.h"
 
 #include <dlfcn.h>
+#include <unistd.h>
 
 #define EXPORT __attribute__((visibility("default")))
 #define ALIAS_OF(name) __attribute__((visibility("default"), alias(#name)))
@@ -13,8 +14,12 @@
 _Static_assert(sizeof(off_t) == sizeof(off64_t), "the 64-bit forms are taken to be the same");
 
 static struct {
-    __typeof__(dup2) *dup2;
-    __typeof__(dup3) *dup3;
+    __typeof__(close) *close;
+    __typeof__(lseek) *lseek;
+    __typeof__(setuid) *setuid;
+    __typeof__(seteuid) *seteuid;
+    __typeof__(setreuid) *setreuid;
+    __typeof__(setresuid) *setresuid;
     __typeof__(read) *read;
     __typeof__(pread) *pread;
     __typeof__(readv) *readv;
@@ -25,8 +30,12 @@ static struct {
 /* dlsym() is not safe in a signal handler, so this runs early; but another constructor may read. */
 __attribute__((constructor)) static void find_next(void)
 {
-    next.dup2 = dlsym(RTLD_NEXT, "dup2");
-    next.dup3 = dlsym(RTLD_NEXT, "dup3");
+    next.close = dlsym(RTLD_NEXT, "close");
+    next.lseek = dlsym(RTLD_NEXT, "lseek64");
+    next.setuid = dlsym(RTLD_NEXT, "setuid");
+    next.seteuid = dlsym(RTLD_NEXT, "seteuid");
+    next.setreuid = dlsym(RTLD_NEXT, "setreuid");
+    next.setresuid = dlsym(RTLD_NEXT, "setresuid");
     next.read = dlsym(RTLD_NEXT, "read");
     next.pread = dlsym(RTLD_NEXT, "pread64");
     next.readv = dlsym(RTLD_NEXT, "readv");
@@ -34,18 +43,29 @@ __attribute__((constructor)) static void find_next(void)
     next.preadv2 = dlsym(RTLD_NEXT, "preadv64v2");
 }
 
-static ssize_t offer(struct call call, bool is_valid)
+static void make_ready(void)
 {
     if (!next.preadv2)
         find_next();
+}
+
+static ssize_t offer(struct call call, bool is_valid)
+{
+    make_ready();
     return !is_valid || call.fd < 0 || is_resting(call.fd) ? NOT_TAKEN : try_lane(call);
 }
 
-static void before_swap(int fd)
+/* A program that gives up its rights must not keep what we opened with them. */
+static int after_new_user(int result)
 {
-    if (!next.preadv2)
-        find_next();
-    note_swap(fd);
+    int error = errno;
+    struct shield shield;
+    shield_raise(&shield);
+    mounts_forget();
+    source_release_all();
+    shield_lower(&shield);
+    errno = error;
+    return result;
 }
 
 /* NOLINTBEGIN(readability-inconsistent-declaration-parameter-name): glibc's are reserved. */
@@ -83,16 +103,45 @@ EXPORT ssize_t preadv2(int fd, const struct iovec *vectors, int count, off_t off
     return result == NOT_TAKEN ? next.preadv2(fd, vectors, count, offset, flags) : result;
 }
 
-EXPORT int dup2(int from, int to)
+EXPORT off_t lseek(int fd, off_t offset, int whence)
 {
-    before_swap(to);
-    return next.dup2(from, to);
+    make_ready();
+    off_t position = next.lseek(fd, offset, whence);
+    if (whence == SEEK_SET)
+        note_seek(fd, position);
+    return position;
 }
 
-EXPORT int dup3(int from, int to, int flags)
+EXPORT int close(int fd)
 {
-    before_swap(to);
-    return next.dup3(from, to, flags);
+    make_ready();
+    if (fd >= 0)
+        note_close(fd);
+    return next.close(fd);
+}
+
+EXPORT int setuid(uid_t uid)
+{
+    make_ready();
+    return after_new_user(next.setuid(uid));
+}
+
+EXPORT int seteuid(uid_t effective)
+{
+    make_ready();
+    return after_new_user(next.seteuid(effective));
+}
+
+EXPORT int setreuid(uid_t real, uid_t effective)
+{
+    make_ready();
+    return after_new_user(next.setreuid(real, effective));
+}
+
+EXPORT int setresuid(uid_t real, uid_t effective, uid_t saved)
+{
+    make_ready();
+    return after_new_user(next.setresuid(real, effective, saved));
 }
 
 /* NOLINTEND(readability-inconsistent-declaration-parameter-name) */
@@ -123,6 +172,7 @@ const char *__asan_default_options(void)
 }
 
 /* NOLINTBEGIN(readability-redundant-declaration) */
+ALIAS_OF(lseek) __typeof__(lseek) lseek64;
 ALIAS_OF(pread) __typeof__(pread) pread64;
 ALIAS_OF(preadv) __typeof__(preadv) preadv64;
 ALIAS_OF(preadv2) __typeof__(preadv2) preadv64v2;

@@ -1,22 +1,50 @@
-/* Using memory safely in another's program. */
+/* Behaving well in another's program: its signals, its forks and its memory. */
 #include "client.h"
 
+#include <pthread.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
-void *process_memory(void *_Atomic *place, size_t bytes)
+static pthread_rwlock_t fork_lock = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
+
+void shield_raise(struct shield *shield)
 {
-    void *known = *place;
-    if (known)
-        return known;
-    void *made = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (made == MAP_FAILED)
-        return NULL;
-    /* Unlike pthread_atfork(), this also covers a raw clone. */
-    if (madvise(made, bytes, MADV_WIPEONFORK) == 0 &&
-        atomic_compare_exchange_strong(place, &known, made))
-        return made;
-    munmap(made, bytes);
-    return known;
+    sigset_t all;
+    sigfillset(&all);
+    pthread_sigmask(SIG_BLOCK, &all, &shield->mask);
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &shield->cancel_state);
+}
+
+void shield_lower(const struct shield *shield)
+{
+    pthread_setcancelstate(shield->cancel_state, NULL);
+    pthread_sigmask(SIG_SETMASK, &shield->mask, NULL);
+}
+
+bool forks_hold_off(void)
+{
+    return pthread_rwlock_tryrdlock(&fork_lock) == 0;
+}
+
+void forks_allow(void)
+{
+    pthread_rwlock_unlock(&fork_lock);
+}
+
+static void before_fork(void)
+{
+    pthread_rwlock_wrlock(&fork_lock);
+}
+
+static void in_child(void)
+{
+    fork_lock = (pthread_rwlock_t)PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
+}
+
+__attribute__((constructor)) static void follow_forks(void)
+{
+    pthread_atfork(before_fork, forks_allow, in_child);
 }
 
 bool copy_checked(void *to, const void *from, size_t bytes)
@@ -35,4 +63,9 @@ bool are_writable(const struct iovec *vectors, int count)
             return false;
     }
     return true;
+}
+
+void close_own(int fd)
+{
+    syscall(SYS_close, fd);
 }

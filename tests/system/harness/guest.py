@@ -20,7 +20,8 @@ class Guest:
         """A list among the options of `machine` gives that option once for each item.
 
         The guest's CPUs take turns, which costs far less on a busy host. A test of a race between
-        them needs `parallel`.
+        them needs `parallel`, and then must not switch tracing on: QEMU can crash a kernel that
+        patches its own code.
         """
         flags = [] if parallel else ["--take-turns"]
         for key, values in machine.items():

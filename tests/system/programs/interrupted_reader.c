@@ -17,12 +17,12 @@
 
 enum {
     WORDS = 512,
-    /* More than a process has lanes, so that a leak would use them up. */
     ROUNDS = 40,
     SIGNALS = 5,
     /* So many that some land in code that runs for a few nanoseconds. */
     TIMED_JUMPS = 30000,
-    CALM_READS = 300,
+    /* Well above the longest rest that the library takes from a descriptor. */
+    CALM_READS = 1000,
 };
 
 static int fd;
@@ -86,13 +86,6 @@ static void jump_out_of_reads(void)
     }
 }
 
-static void *read_calmly(void *argument)
-{
-    for (int i = 0; i < CALM_READS; i++)
-        read_and_check();
-    return argument;
-}
-
 int main(int argc, char **argv)
 {
     fd = argc == 2 ? open(argv[1], O_RDONLY | O_DIRECT) : -1;
@@ -119,8 +112,7 @@ int main(int argc, char **argv)
     puts("calm");
     fflush(stdout);
     getchar();
-    /* A new thread: the jumps may have taught this one that its reads seldom suit the lane. */
-    pthread_t calm;
-    pthread_create(&calm, NULL, read_calmly, NULL);
-    return pthread_join(calm, NULL);
+    for (int i = 0; i < CALM_READS; i++)
+        read_and_check();
+    return 0;
 }

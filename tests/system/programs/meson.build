@@ -6,7 +6,21 @@ executable(
 )
 # It is preloaded ahead of any sanitizer's runtime.
 shared_module('offset_shim', 'offset_shim.c', override_options: ['b_sanitize=none'])
-foreach name : ['interrupted_reader', 'swapped_reader', 'sync_load']
+shared_module(
+  'lane_without_generations',
+  'lane_without_generations.c',
+  lane_client_sources,
+  kwargs: lane_library + {'link_args': lane_library['link_args'] + '-Wl,--wrap=ticket_is_valid'},
+  c_args: '-ffunction-sections',
+)
+foreach name : [
+  'interrupted_reader',
+  'lane_load',
+  'racing_reader',
+  'stalled_reader',
+  'swapped_reader',
+  'sync_load',
+]
   executable(
     name,
     name + '.c',

@@ -1,5 +1,5 @@
 /*
- * swapped_reader pread|read libc|raw FILE FILE: swaps the file behind a descriptor in the middle of
+ * swapped_reader pread|read FILE FILE: swaps the file behind a descriptor in the middle of
  * a read, as another thread might, around each system call of the fast lane's library in turn. Each
  * 8-byte word of a file holds its offset and the file's tag.
  */
@@ -13,7 +13,7 @@
 #include <unistd.h>
 
 enum {
-    STEPS = 18,
+    STEPS = 24,
     READS = 4,
     BLOCKS = 2000,
     BLOCK_BYTES = 4096,
@@ -23,16 +23,12 @@ static int files[2];
 static uint32_t tags[2];
 /* A number rests after reads that missed the lane, so each trial has its own. */
 static int fd = 100;
-static bool is_raw;
 static bool uses_position;
 static int steps, step_out, step_back;
 
 static void put_behind(int file)
 {
-    if (is_raw)
-        syscall(SYS_dup3, file, fd, 0);
-    else
-        dup2(file, fd);
+    syscall(SYS_dup3, file, fd, 0);
 }
 
 static void step(void)
@@ -49,6 +45,8 @@ static long between_steps(long number, long first, long second, long third)
     step();
     return result;
 }
+
+long librarys_lseek(int on, long offset, int whence) __asm__("lseek");
 
 /* The library finds these before the C library's. */
 long stepping_ioctl(int on, long request, long argument) __asm__("ioctl");
@@ -91,6 +89,8 @@ static bool reads_on_soundly(void)
 {
     off_t starts[] = {seek(0, random_offset(), SEEK_SET), seek(1, random_offset() + 64, SEEK_SET)};
     uint64_t word;
+    /* Only a read that follows a seek of its own can take the lane. */
+    librarys_lseek(fd, syscall(SYS_lseek, fd, 0L, SEEK_CUR), SEEK_SET);
     if (read(fd, &word, sizeof(word)) != sizeof(word))
         return false;
     int which = word >> 32 == tags[1];
@@ -119,12 +119,11 @@ static bool survives(int out, int back)
 
 int main(int argc, char **argv)
 {
-    if (argc != 5)
+    if (argc != 4)
         return 2;
     uses_position = strcmp(argv[1], "read") == 0;
-    is_raw = strcmp(argv[2], "raw") == 0;
     for (int i = 0; i < 2; i++) {
-        files[i] = open(argv[3 + i], O_RDONLY | O_DIRECT);
+        files[i] = open(argv[2 + i], O_RDONLY | O_DIRECT);
         tags[i] = word_at(files[i], 0) >> 32;
     }
     bool is_sound = true;

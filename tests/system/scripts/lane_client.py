@@ -2,12 +2,14 @@
 
 import ctypes
 import errno
+import fcntl
 import itertools
 import mmap
 import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -17,10 +19,10 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from harness import calls
 from harness.calls import fails_with, libc, opened
-from harness.host import wait_until
-from harness.lane import BLOCK, IS_WATCHED_AT, WANTS_WATCHING_AT, contents, counters, scattered
+from harness.image import Image
+from harness.lane import BLOCK, FILE_BYTES, contents, counters, scattered
 
-SIZE = 8 << 20
+SIZE = FILE_BYTES
 DIRECT = os.O_RDONLY | os.O_DIRECT
 folder = os.open(".", os.O_RDONLY)
 long = ctypes.c_long
@@ -42,12 +44,13 @@ def read_at_random(fd, tag, count=40, seed=0):
 
 def read_until_on_the_lane(fd, tag):
     """A descriptor rests for a while after reads that had no use for the lane."""
-    before = counters(folder)["lane_reads"]
-    for seed in range(1000):
+    deadline = time.monotonic() + 60
+    for seed in itertools.count():
+        before = counters(folder)["lane_reads"]
         read_at_random(fd, tag, 10, seed)
-        if counters(folder)["lane_reads"] > before + 3:
+        if counters(folder)["lane_reads"] >= before + 10:
             return
-    raise AssertionError("no read took the lane")
+        assert time.monotonic() < deadline, "the reads do not take the lane"
 
 
 def every_form():
@@ -63,9 +66,10 @@ def every_form():
         **dict.fromkeys(["preadv", "preadv64"], (vectored, ())),
         **dict.fromkeys(["preadv2", "preadv64v2"], (vectored, (0,))),
     }
-    offsets = iter(offset + 77 for offset in scattered(200, SIZE))
+    offsets = iter(offset + 3 * BLOCK + 77 for offset in scattered(200, SIZE))
     fd = os.open("1", os.O_RDONLY)
-    os.pread(fd, 1, next(offsets))
+    os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)
+    read_until_on_the_lane(fd, 1)
     for name in [*at_position, *at_offset] * 3:
         offset = next(offsets)
         position = os.lseek(fd, offset if name in at_position else 5, os.SEEK_SET)
@@ -101,7 +105,7 @@ def errors_and_ends():
         (BLOCK, 1 << 20, 1 << 20),
     ):
         assert os.pread(fd, length, offset) == contents(1, offset, there)
-    # The pass outlives this descriptor, through its twin.
+    # The ticket outlives this descriptor, through its twin.
     os.dup(fd)
     libc["__dup2"](os.open("1", os.O_PATH), fd)
     for offset in scattered(5, SIZE):
@@ -114,7 +118,7 @@ def overflow():
 
 
 def read_on(fd, start):
-    """The second follows the first, and so goes the ordinary way."""
+    """The second follows no seek, and so goes the ordinary way."""
     for offset in (int(start), int(start) + 100):
         assert os.read(int(fd), 100) == contents(1, offset, 100)
 
@@ -129,8 +133,9 @@ def position():
     read_until_on_the_lane(fd, 1)
     os.set_inheritable(fd, True)
     for start in (804 * BLOCK, 84 * BLOCK + 1, 1604 * BLOCK):
+        read_until_on_the_lane(fd, 1)
         os.lseek(fd, start, os.SEEK_SET)
-        with taking_the_lane(1):
+        with taking_the_lane(1, 1):
             read_on(fd, start)
         read_on(os.dup(fd), start + 200)
         if (child := os.fork()) == 0:
@@ -152,15 +157,75 @@ def shared_position():
         while data := os.read(fd, piece):
             pieces.append(data)
 
-    with taking_the_lane(5), ThreadPoolExecutor(6) as pool:
+    read_until_on_the_lane(fd, 1)
+    with ThreadPoolExecutor(6) as pool:
         list(pool.map(drain, range(6)))
     pieces.sort(key=lambda data: int.from_bytes(data[:4], "little"))
     assert b"".join(pieces) == contents(1, 0, SIZE)
     assert os.lseek(fd, 0, os.SEEK_CUR) == SIZE
 
 
+def seek_beside_a_stream():
+    """One thread seeks and reads, while another reads on: between them they get each piece once."""
+    fd = os.open("1", DIRECT)
+    read_until_on_the_lane(fd, 1)
+    has_sought, has_read = threading.Barrier(2), threading.Barrier(2)
+    starts = scattered(200, SIZE) * 10
+
+    def read_twice(seeks):
+        pieces = []
+        for start in starts:
+            if seeks:
+                os.lseek(fd, start, os.SEEK_SET)
+            has_sought.wait(60)
+            pieces.append([os.read(fd, BLOCK), os.read(fd, BLOCK)])
+            has_read.wait(60)
+        return pieces
+
+    with taking_the_lane(1), ThreadPoolExecutor(2) as pool:
+        ours, theirs = pool.map(read_twice, (True, False))
+    for start, *pieces in zip(starts, ours, theirs, strict=True):
+        expected = [contents(1, start + number * BLOCK, BLOCK) for number in range(4)]
+        assert sorted(itertools.chain(*pieces)) == sorted(expected), f"from {start}"
+
+
+def large_and_direct():
+    plain, direct = os.open("1", os.O_RDONLY), os.open("2", DIRECT)
+    os.posix_fadvise(plain, 0, 0, os.POSIX_FADV_RANDOM)
+    read_until_on_the_lane(plain, 1)
+    read_until_on_the_lane(direct, 2)
+    for offset, length in ((BLOCK, 5 << 20), (999, (3 << 20) + 1), (SIZE - BLOCK, BLOCK)):
+        with taking_the_lane(2, 2):
+            assert calls.read_aligned(direct, length, offset) == contents(2, offset, length)
+            assert os.pread(direct, length, offset) == contents(2, offset, length)
+    with taking_the_lane(1, 1):
+        assert os.pread(plain, 6 << 20, 7 * BLOCK + 1) == contents(1, 7 * BLOCK + 1, 6 << 20)
+
+
+def no_new_descriptor():
+    fd = os.open("1", DIRECT)
+    before = os.listdir("/proc/self/fd")
+    read_until_on_the_lane(fd, 1)
+    assert os.listdir("/proc/self/fd") == before
+    os.closerange(fd + 1, 1 << 16)
+    with taking_the_lane(40):
+        read_at_random(fd, 1)
+
+
+def short_lived_threads():
+    fd = os.open("1", DIRECT)
+    read_until_on_the_lane(fd, 1)
+    with taking_the_lane(200):
+        for seed in range(200):
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(read_at_random, fd, 1, 1, seed).result()
+    assert Path("/proc/self/maps").read_text().count("io_uring") < 20
+
+
 def threads():
     fds = {tag: os.open(str(tag), DIRECT) for tag in (1, 2)}
+    for tag, fd in fds.items():
+        read_until_on_the_lane(fd, tag)
     with taking_the_lane(100), ThreadPoolExecutor(40) as pool:
         list(pool.map(lambda n: read_at_random(fds[1 + n % 2], 1 + n % 2, seed=n), range(40)))
 
@@ -223,70 +288,135 @@ def writers():
     os.truncate("1", BLOCK)
     assert {os.pread(fd, 9, offset) for offset in scattered(3, SIZE)} == {b""}
     os.truncate("1", SIZE)
-    with taking_the_lane(1):
-        assert {os.pread(fd, 9, offset) for offset in scattered(50, SIZE)} == {bytes(9)}
+    assert {os.pread(fd, 9, offset) for offset in scattered(50, SIZE)} == {bytes(9)}
+
+
+def like_the_kernel(*names):
+    """Prints how many reads of each file took the lane."""
+    for name in names:
+        with opened(name, DIRECT) as fd:
+            expected = Path(name).read_bytes()
+            before = counters(folder)["lane_reads"]
+            # By then an image is at rest, and the client may open it.
+            time.sleep(0.05)
+            for offset in [*range(0, len(expected), 1000)] * (1 + 20 * BLOCK // len(expected)):
+                assert os.pread(fd, 3000, offset) == expected[offset:][:3000], f"{name} {offset}"
+            print(counters(folder)["lane_reads"] - before)
 
 
 def ordinary_work():
     with taking_the_lane(0, 0), opened("1", os.O_RDONLY) as fd:
         assert b"".join(iter(lambda: os.read(fd, 3000), b"")) == contents(1, 0, SIZE)
         read_at_random(fd, 1, 200)
-    fd = os.open("2", os.O_RDONLY)
-    # Another number, since that one is resting.
-    fd = os.dup(fd)
-    with taking_the_lane(95):
-        read_at_random(fd, 2, 100)
-    # What is read twice goes into the kernel's cache.
-    with taking_the_lane(90):
-        read_at_random(fd, 2, 100)
-    with taking_the_lane(0, 8):
-        read_at_random(fd, 2, 100)
 
 
-def repeats_of_most_of_a_file():
-    """A few of them bring in all that is around them."""
+def repeats():
+    """A few stay on the lane. When most reads are repeats, the kernel gets the file."""
     fd = os.open("1", os.O_RDONLY)
+    os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)
+    read_until_on_the_lane(fd, 1)
+    offsets = [offset + 4 * BLOCK for offset in scattered(250, SIZE)]
+    with taking_the_lane(270):
+        for number, offset in enumerate(offsets):
+            for place in [offset, offsets[number - 9]][: 1 + (number % 8 == 7)]:
+                assert os.pread(fd, BLOCK, place) == contents(1, place, BLOCK)
     offsets = scattered(SIZE // BLOCK - 2, SIZE, step=BLOCK)
-    for least, most in ((1000, None), (20, 400), (0, 20)):
+    for least, most in ((1000, None), (0, 400), (0, 100), (0, 40)):
         with taking_the_lane(least, most):
             for offset in offsets:
                 assert os.pread(fd, BLOCK, offset) == contents(1, offset, BLOCK)
 
 
-def as_a_stranger():
+def as_a_stranger(takes_lane):
     """The kernel does not tell this user what it has cached."""
+    Path("2").read_bytes()
     with calls.as_user(65534):
         cold, warm = (os.open(name, os.O_RDONLY) for name in "12")
-    Path("2").read_bytes()
-    with taking_the_lane(100), calls.as_user(65534):
-        read_at_random(cold, 1, 200)
+    with taking_the_lane(*((100,) if int(takes_lane) else (0, 0))), calls.as_user(65534):
+        read_at_random(cold, 1, 250)
     with taking_the_lane(0, 10), calls.as_user(65534):
         read_at_random(warm, 2, 200)
 
 
-def pause(least):
-    fd = os.open("1", DIRECT)
-    read_at_random(fd, 1, 3)
-    print("reading", flush=True)
-    sys.stdin.readline()
-    with taking_the_lane(int(least)):
-        read_at_random(fd, 1, seed=1)
+def locks_on(source):
+    status = os.stat(source)
+    name = f" {os.major(status.st_dev):02x}:{os.minor(status.st_dev):02x}:{status.st_ino} "
+    return [line for line in Path("/proc/locks").read_text().splitlines() if name in line]
 
 
-def waking(cpu):
-    os.sched_setaffinity(0, {int(cpu)})
+def giving_up_root(source):
+    """While some threads read and another is idle. Whoever holds a device has a lock on it."""
     fd = os.open("1", DIRECT)
-    read_at_random(fd, 1, 3)
-    maps = Path("/proc/self/maps").read_text().splitlines()
-    (start,) = [int(line.partition("-")[0], 16) for line in maps if "memfd:aiosfs-lane" in line]
-    is_watched = ctypes.c_uint32.from_address(start + IS_WATCHED_AT)
-    wants_watching = ctypes.c_uint32.from_address(start + WANTS_WATCHING_AT)
-    wait_until(lambda: not wants_watching and not is_watched, "the worker to sleep")
-    # With a bad buffer the ordinary read never reaches the daemon, so the wish stays to be seen.
-    assert libc.pread(fd, long(8), long(BLOCK), long(4 * BLOCK)) == -1
-    assert wants_watching
-    read_at_random(fd, 1, 1, seed=1)
-    wait_until(lambda: not wants_watching, "the worker to watch")
+    before = len(os.listdir("/proc/self/fd")), len(locks_on(source))
+    may_end = threading.Event()
+
+    def read_on_and_on():
+        while not may_end.is_set():
+            calls.read_aligned(fd, 4 << 20, BLOCK)
+
+    with ThreadPoolExecutor(1) as idle, ThreadPoolExecutor(3) as busy:
+        for _ in range(10):
+            idle.submit(read_until_on_the_lane, fd, 1).result()
+            read_until_on_the_lane(fd, 1)
+            may_end.clear()
+            readers = [busy.submit(read_on_and_on) for _ in range(3)]
+            time.sleep(0.02)
+            with calls.as_user(65534):
+                may_end.set()
+                assert [reader.result() for reader in readers] == [None] * 3
+                held = len(locks_on(source))
+            assert len(os.listdir("/proc/self/fd")) == before[0]
+            # Linux has the means from 6.7 on.
+            assert held <= before[1] or kernel_version() < (6, 7)
+    with taking_the_lane(0, 0), calls.as_user(65534):
+        assert "SYSV" not in Path("/proc/self/maps").read_text()
+        read_at_random(fd, 1, 200)
+
+
+def kernel_version():
+    return tuple(map(int, os.uname().release.split(".")[:2]))
+
+
+def holding_a_lock_on(source):
+    """Closing any descriptor of a file drops the process's locks on it."""
+    with opened(source, os.O_RDONLY) as locked, opened("1", DIRECT) as fd:
+        fcntl.lockf(locked, fcntl.LOCK_SH, 1000)
+        read_at_random(fd, 1)
+        assert any(line.endswith(" 0 999") for line in locks_on(source))
+
+
+def into_a_mapping(image):
+    """The buffer's first use reads file 2, whose access time then wakes the image."""
+    fd = os.open("1", DIRECT)
+    with opened("2", os.O_RDONLY) as other:
+        libc.mmap.restype = long
+        address = long(libc.mmap(None, long(SIZE), 3, mmap.MAP_PRIVATE, other, long(0)))
+    read_until_on_the_lane(fd, 1)
+    assert libc.pread(fd, address, long(BLOCK), long(9 * BLOCK)) == BLOCK
+    assert ctypes.string_at(address.value, BLOCK) == contents(1, 9 * BLOCK, BLOCK)
+    if not any("LEASE" in line for line in locks_on(image)):
+        assert not Image(image).needs_recovery()
+
+
+def without_the_lane():
+    with taking_the_lane(0, 0), opened("1", DIRECT) as fd:
+        for _ in range(5):
+            read_at_random(fd, 1, 200)
+            time.sleep(0.02)
+
+
+def linger():
+    """Takes the lane and leaves the mount, and then does the same again for each line."""
+    root = Path.cwd()
+    os.chdir("/")
+    while True:
+        with opened(root / "1", DIRECT) as fd:
+            os.dup2(fd, folder)
+            read_until_on_the_lane(fd, int.from_bytes(os.pread(fd, 4, 4), "little"))
+            os.dup2(sys.stdin.fileno(), folder)
+        print("idle", flush=True)
+        if not sys.stdin.readline():
+            return
 
 
 def for_ever():
@@ -333,7 +463,6 @@ def beside_fsx(program, settings, runs):
             assert status == 0
             for turn in range(3):
                 compare(100, turn)
-    assert counters(folder)["lane_declined"] > 0
 
 
 globals()[sys.argv[1]](*sys.argv[2:])

@@ -1,0 +1,113 @@
+#include "lane/segments.h"
+
+#include "lbio_uring/nvme.h"
+#include "source/claim.h"
+
+#include <libgen.h>
+#include <stdio.h>
+#include <sys/mman.h>
+#include <sys/shm.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+/* `path` is zeroed. */
+static bool look_at(int fd, struct stat *status, char path[PATH_MAX])
+{
+    char link[32];
+    snprintf(link, sizeof(link), "/proc/self/fd/%d", fd);
+    return fstat(fd, status) == 0 && readlink(link, path, PATH_MAX - 1) > 0;
+}
+
+static bool describe_node(int fd, struct lane_node *node, char path[PATH_MAX])
+{
+    struct stat status;
+    if (!look_at(fd, &status, path))
+        return false;
+    node->type = status.st_mode & S_IFMT;
+    node->device = S_ISREG(status.st_mode) ? status.st_dev : status.st_rdev;
+    node->ino = status.st_ino;
+    return true;
+}
+
+static bool describe_source(const struct device *device, struct lane_maps *maps)
+{
+    struct lane_source *source = &maps->source;
+    source->start_bytes = device->start_bytes;
+    source->drive_start_bytes = device_drive_position(device, 0);
+    source->reader_byte = claim_reader_byte(device);
+    source->lba_bytes = device->lba_bytes;
+    source->nsid = device->nvme ? device->nvme->nsid : 0;
+    source->is_direct = !device_is_cached_image(device);
+    if (device->nvme && !describe_node(device->fd, &source->passthrough, maps->passthrough_path))
+        return false;
+    return describe_node(device->claim_fds[0], &source->file, maps->file_path);
+}
+
+struct other_readers segments_find_readers(const struct device *device)
+{
+    struct stat file;
+    char path[PATH_MAX] = "";
+    if (!look_at(device->claim_fds[0], &file, path))
+        return (struct other_readers){0};
+    mode_t mode = file.st_mode & (S_IRGRP | S_IROTH);
+    /* A segment's group bits also go to its maker's group. */
+    if (geteuid() != 0 && file.st_gid != getegid() && !(mode & S_IROTH))
+        mode = 0;
+    for (char *folder = path; mode && strlen(folder) > 1;) {
+        struct stat status = {0};
+        stat(folder = dirname(folder), &status);
+        if (!(status.st_mode & S_IXOTH))
+            mode &= status.st_gid == file.st_gid && (status.st_mode & S_IXGRP) ? S_IRGRP : 0;
+    }
+    return (struct other_readers){mode, file.st_gid};
+}
+
+/* Removed at once, so that it ends with its last user. Linux still lets others attach. */
+static void *create_segment(size_t bytes, int *id)
+{
+    *id = shmget(IPC_PRIVATE, bytes, SHM_NORESERVE | S_IRUSR | S_IWUSR);
+    if (*id < 0)
+        return NULL;
+    void *memory = shmat(*id, NULL, 0);
+    shmctl(*id, IPC_RMID, NULL);
+    return memory == MAP_FAILED ? NULL : memory;
+}
+
+static void set_rights(int id, gid_t group, mode_t mode)
+{
+    struct shmid_ds status = {.shm_perm = {.uid = geteuid(), .gid = group, .mode = mode}};
+    shmctl(id, IPC_SET, &status);
+}
+
+static void destroy_segment(void *memory, size_t bytes)
+{
+    if (!memory)
+        return;
+    madvise(memory, bytes, MADV_REMOVE);
+    shmdt(memory);
+}
+
+int segments_create(struct segments *segments, const struct device *device,
+                    struct other_readers others)
+{
+    struct lane_maps *maps = segments->maps = create_segment(sizeof(*maps), &segments->maps_id);
+    segments->notes = maps ? create_segment(sizeof(*segments->notes), &maps->notes_id) : NULL;
+    if (!segments->notes || !describe_source(device, maps)) {
+        segments_destroy(segments);
+        return -EOPNOTSUPP;
+    }
+    maps->pid = getpid();
+    maps->mount_serial = random_u64() | 1;
+    mode_t readers = S_IRUSR | others.mode;
+    gid_t group = readers & S_IRGRP ? others.group : getegid();
+    set_rights(segments->maps_id, group, readers);
+    set_rights(maps->notes_id, group, readers | readers >> 1);
+    return 0;
+}
+
+void segments_destroy(struct segments *segments)
+{
+    destroy_segment(segments->maps, sizeof(*segments->maps));
+    destroy_segment(segments->notes, sizeof(*segments->notes));
+    *segments = (struct segments){0};
+}

@@ -1,0 +1,25 @@
+/* Making the lane's shared memory, for those users who could read all of the source anyway. */
+#pragma once
+
+#include "lane/protocol.h"
+#include "lbio_uring/device.h"
+
+struct segments {
+    struct lane_maps *maps;
+    struct lane_notes *notes;
+    int maps_id;
+};
+
+/* Besides our own user. */
+struct other_readers {
+    mode_t mode; /* S_IRGRP and S_IROTH, each if all such users can reach the source and read it */
+    gid_t group;
+};
+
+/* Call it before the mount exists, which may cover a folder on the way to the source. */
+struct other_readers segments_find_readers(const struct device *device);
+/* Fills in what the maps say of the source and of each other. */
+int segments_create(struct segments *segments, const struct device *device,
+                    struct other_readers others);
+/* Frees the memory too, whoever is still attached. */
+void segments_destroy(struct segments *segments);
