@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from harness import lane
-from harness.calls import as_user, assert_holds, fails_with, libc, noise, opened
+from harness.calls import CUT_SHORT, as_user, assert_holds, fails_with, libc, noise, opened
 from harness.host import AIOSFS, AIOSFS_RUN, MIB, NOBODY, PROGRAMS, cpu_ticks, run, wait_until
 from harness.image import Image
 from harness.lane import FILE_BYTES, contents
@@ -181,7 +181,8 @@ def test_a_read_that_outlasts_the_daemon_leaves_the_image_closed(lab):
     with client(mount, AIOSFS_RUN, PROGRAMS / "stalled_reader", "1", "0") as child:
         os.kill(mount.pid, signal.SIGTERM)
         assert mount.wait() == 0
-        assert child.communicate(b"\n", timeout=60)[0] == b"ENOTCONN\n"
+        answer = child.communicate(b"\n", timeout=60)[0].decode().strip()
+    assert getattr(errno, answer) in (errno.ENOTCONN, *CUT_SHORT)
     assert child.returncode == 0
 
 

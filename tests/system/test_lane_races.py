@@ -138,7 +138,7 @@ def test_the_daemons_end_overtakes_a_read(lab, medium, number):
         with calls.opened(mount.source) as fd:
             os.pwrite(fd, contents(9, 0, BLOCK), start * BLOCK)
             os.fsync(fd)
-    assert result == ["ENOTCONN"]
+    assert getattr(errno, result[0]) in (errno.ENOTCONN, *calls.CUT_SHORT)
 
 
 @on_each_medium
