@@ -176,13 +176,15 @@ def seek_beside_a_stream():
         pieces = []
         for start in starts:
             if seeks:
+                # Else a thread that loses every race would give up on the lane.
+                os.pread(fd, BLOCK, start)
                 os.lseek(fd, start, os.SEEK_SET)
             has_sought.wait(60)
             pieces.append([os.read(fd, BLOCK), os.read(fd, BLOCK)])
             has_read.wait(60)
         return pieces
 
-    with taking_the_lane(1), ThreadPoolExecutor(2) as pool:
+    with taking_the_lane(len(starts) // 2), ThreadPoolExecutor(2) as pool:
         ours, theirs = pool.map(read_twice, (True, False))
     for start, *pieces in zip(starts, ours, theirs, strict=True):
         expected = [contents(1, start + number * BLOCK, BLOCK) for number in range(4)]
