@@ -98,7 +98,8 @@ def test_descriptors_that_are_reused_unseen(lab):
 
 
 @pytest.mark.parametrize(
-    ("call", "is_elsewhere"), [("pread", False), ("pread", True), ("read", False)]
+    ("call", "is_elsewhere"),
+    [("pread", False), ("pread", True), ("read", False), ("threaded-read", False)],
 )
 def test_descriptors_that_are_swapped_during_a_read(lab, call, is_elsewhere):
     mount = cold_mount(lab)

@@ -6,6 +6,7 @@
 
 #include <pthread.h>
 #include <sys/resource.h>
+#include <sys/single_threaded.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -75,13 +76,14 @@ static void note_ordinary(struct habit *habit, bool is_for_good)
 
 /*
  * Only the kernel can read and move a shared position in one step. So a read at the position is
- * ours only if this thread has just set that, which those who share a stream never do. Else -1.
+ * ours only if this thread has just set that, which those who share a stream never do; and if no
+ * other thread can put another file behind the descriptor between our steps. Else -1.
  */
 static off_t offset_of(const struct call *call)
 {
     if (call->offset != AT_POSITION)
         return call->offset;
-    bool is_own = last_seek.is_unread && last_seek.fd == call->fd;
+    bool is_own = last_seek.is_unread && last_seek.fd == call->fd && __libc_single_threaded;
     last_seek.is_unread = false;
     return is_own ? last_seek.position : -1;
 }

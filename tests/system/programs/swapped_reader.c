@@ -1,9 +1,10 @@
 /*
- * swapped_reader pread|read FILE FILE: swaps the file behind a descriptor in the middle of
- * a read, as another thread might, around each system call of the fast lane's library in turn. Each
- * 8-byte word of a file holds its offset and the file's tag.
+ * swapped_reader pread|read|threaded-read FILE FILE: swaps the file behind a descriptor in the
+ * middle of a read, as another thread might, around each system call of the fast lane's library in
+ * turn. Each 8-byte word of a file holds its offset and the file's tag.
  */
 #include <fcntl.h>
+#include <pthread.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -24,6 +25,7 @@ static uint32_t tags[2];
 /* A number rests after reads that missed the lane, so each trial has its own. */
 static int fd = 100;
 static bool uses_position;
+static bool is_threaded;
 static int steps, step_out, step_back;
 
 static void put_behind(int file)
@@ -87,7 +89,10 @@ static off_t seek(int which, off_t offset, int whence)
 /* The bytes come from the file that moved, and from where that stood. */
 static bool reads_on_soundly(void)
 {
-    off_t starts[] = {seek(0, random_offset(), SEEK_SET), seek(1, random_offset() + 64, SEEK_SET)};
+    off_t start = random_offset();
+    /* Equal positions hide a swap from the library. Only a second thread could really make one. */
+    off_t starts[] = {seek(0, start, SEEK_SET),
+                      seek(1, is_threaded ? start : random_offset() + 64, SEEK_SET)};
     uint64_t word;
     /* Only a read that follows a seek of its own can take the lane. */
     librarys_lseek(fd, syscall(SYS_lseek, fd, 0L, SEEK_CUR), SEEK_SET);
@@ -117,11 +122,19 @@ static bool survives(int out, int back)
     return is_sound;
 }
 
+static void *do_nothing(void *argument)
+{
+    return argument;
+}
+
 int main(int argc, char **argv)
 {
     if (argc != 4)
         return 2;
-    uses_position = strcmp(argv[1], "read") == 0;
+    uses_position = strcmp(argv[1], "pread") != 0;
+    is_threaded = strcmp(argv[1], "threaded-read") == 0;
+    if (is_threaded)
+        pthread_create(&(pthread_t){0}, NULL, do_nothing, NULL);
     for (int i = 0; i < 2; i++) {
         files[i] = open(argv[2 + i], O_RDONLY | O_DIRECT);
         tags[i] = word_at(files[i], 0) >> 32;
@@ -129,7 +142,7 @@ int main(int argc, char **argv)
     bool is_sound = true;
     for (int out = 1; out < STEPS; out++) {
         is_sound &= survives(out, INT32_MAX);
-        for (int back = out + 1; !uses_position && back < STEPS; back++)
+        for (int back = out + 1; (!uses_position || is_threaded) && back < STEPS; back++)
             is_sound &= survives(out, back);
     }
     return !is_sound;

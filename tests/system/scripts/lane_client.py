@@ -5,6 +5,7 @@ import errno
 import fcntl
 import itertools
 import mmap
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -166,17 +167,17 @@ def shared_position():
 
 
 def seek_beside_a_stream():
-    """One thread seeks and reads, while another reads on: between them they get each piece once."""
+    """One process seeks and reads, while another reads on. They get each piece once."""
     fd = os.open("1", DIRECT)
     read_until_on_the_lane(fd, 1)
-    has_sought, has_read = threading.Barrier(2), threading.Barrier(2)
+    has_sought, has_read = multiprocessing.Barrier(2), multiprocessing.Barrier(2)
     starts = scattered(200, SIZE) * 10
 
     def read_twice(seeks):
         pieces = []
         for start in starts:
             if seeks:
-                # Else a thread that loses every race would give up on the lane.
+                # Else a process that loses every race would give up on the lane.
                 os.pread(fd, BLOCK, start)
                 os.lseek(fd, start, os.SEEK_SET)
             has_sought.wait(60)
@@ -184,8 +185,10 @@ def seek_beside_a_stream():
             has_read.wait(60)
         return pieces
 
-    with taking_the_lane(len(starts) // 2), ThreadPoolExecutor(2) as pool:
-        ours, theirs = pool.map(read_twice, (True, False))
+    inbox, outbox = multiprocessing.Pipe()
+    multiprocessing.Process(target=lambda: outbox.send(read_twice(False)), daemon=True).start()
+    with taking_the_lane(len(starts) // 2):
+        ours, theirs = read_twice(True), inbox.recv()
     for start, *pieces in zip(starts, ours, theirs, strict=True):
         expected = [contents(1, start + number * BLOCK, BLOCK) for number in range(4)]
         assert sorted(itertools.chain(*pieces)) == sorted(expected), f"from {start}"
