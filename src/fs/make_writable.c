@@ -6,9 +6,6 @@
 #include "fs/internal.h"
 #include "source/claim.h"
 
-/* Reads in flight keep the image open: our own, and those that bypass us. */
-#define LEASE_PATIENCE_NS (200 * NS_PER_MS)
-
 static int refuse_after_error(struct reason *refusal)
 {
     return give_reason(refusal, -EROFS, "it has had an error; unmount it and run e2fsck");
@@ -104,7 +101,7 @@ int fs_make_writable(struct fs *fs, bool (*is_wanted)(void *context), void *cont
         return err;
 
     bypass_leave_image(fs);
-    bool has_lease = claim_lease_within(fs->device, LEASE_PATIENCE_NS);
+    bool has_lease = claim_lease_after_reopening(fs->device);
     /* Again, since the claim may have waited for a program that wrote. */
     err = check_unchanged(fs, refusal);
     if (!err && !is_wanted(context))

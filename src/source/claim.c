@@ -12,6 +12,7 @@
 
 /* umount(8) returns before the daemon has let go, so a mount right behind it waits a little. */
 #define CLAIM_PATIENCE_NS (2 * NS_PER_S)
+#define LEASE_PATIENCE_NS (200 * NS_PER_MS)
 #define READER_PATIENCE_NS (500 * NS_PER_MS)
 #define STRAY_WRITE_PATIENCE_NS (30 * NS_PER_S)
 /* An image's daemon locks this as a process, so the lock ends with it whatever is in flight. */
@@ -380,9 +381,9 @@ bool claim_lease(struct device *device)
     return take_lease(device) == 0;
 }
 
-bool claim_lease_within(struct device *device, uint64_t patience_ns)
+bool claim_lease_after_reopening(struct device *device)
 {
-    uint64_t deadline_ns = monotonic_ns() + patience_ns;
+    uint64_t deadline_ns = monotonic_ns() + LEASE_PATIENCE_NS;
     int err = take_lease(device);
     while (err == -EAGAIN && pause_before_retry(deadline_ns))
         err = take_lease(device);

@@ -44,8 +44,8 @@ void claim_for_reading(struct device *device, int fd);
  * nothing.
  */
 bool claim_lease(struct device *device);
-/* Tries again while someone has the image open. May suspend. */
-bool claim_lease_within(struct device *device, uint64_t patience_ns);
+/* Tries for a moment, since reads in flight, ours or a client's, keep it open. May suspend. */
+bool claim_lease_after_reopening(struct device *device);
 /* False too once someone waits for it, and after the kernel has tired of waiting for us. */
 bool claim_lease_is_intact(const struct device *device);
 /* Harmless without a lease. */

@@ -9,9 +9,7 @@ import pytest
 from harness import calls
 from harness.host import AIOSCTL, AIOSFS_RUN, KIB, PROGRAMS, SCRIPTS, WITHOUT_IO_URING, run
 from harness.lane import BLOCK, contents
-from harness.lane_lab import CLIENT, client, cold_mount
-
-on_each_medium = pytest.mark.parametrize("medium", ["device", "image"])
+from harness.lane_lab import CLIENT, client, cold_mount, on_each_medium
 
 
 @on_each_medium

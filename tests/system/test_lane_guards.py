@@ -14,12 +14,10 @@ from harness.calls import CUT_SHORT, as_user, assert_holds, fails_with, libc, no
 from harness.host import AIOSFS, AIOSFS_RUN, MIB, NOBODY, PROGRAMS, cpu_ticks, run, wait_until
 from harness.image import Image
 from harness.lane import FILE_BYTES, contents
-from harness.lane_lab import CLIENT, client, cold_mount, image_with_files
+from harness.lane_lab import CLIENT, client, cold_mount, image_with_files, on_each_medium
 
 SHM_RDONLY = 0o10000
 libc.shmat.restype = ctypes.c_long
-
-on_each_medium = pytest.mark.parametrize("medium", ["device", "image"])
 
 
 def segments_of(mount):

@@ -10,12 +10,10 @@ import pytest
 from harness import calls
 from harness.host import AIOSFS_RUN, FSX, MIB, PROGRAMS, SCRIPTS, run, wait_until
 from harness.lane import BLOCK, FILE_BYTES, contents
-from harness.lane_lab import CLIENT, client, cold_mount
+from harness.lane_lab import CLIENT, client, cold_mount, on_each_medium
 
 WITHOUT_GENERATIONS = ["env", f"LD_PRELOAD={PROGRAMS / 'liblane_without_generations.so'}"]
 STALLED_AT = 100 * BLOCK
-
-on_each_medium = pytest.mark.parametrize("medium", ["device", "image"])
 
 
 @pytest.mark.parametrize(

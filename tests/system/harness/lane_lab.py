@@ -4,10 +4,14 @@ import subprocess
 import sys
 from contextlib import contextmanager
 
+import pytest
+
 from harness.host import AIOSFS_RUN, SCRIPTS
 from harness.lane import FILE_BYTES, contents
 
 CLIENT = [AIOSFS_RUN, sys.executable, SCRIPTS / "lane_client.py"]
+
+on_each_medium = pytest.mark.parametrize("medium", ["device", "image"])
 
 
 def image_with_files(lab, tags=(1, 2), block=4096):
