@@ -216,8 +216,9 @@ int server_mount(struct server *server)
      */
     server->mount_table_fd = open(OWN_MOUNT_TABLE, O_RDONLY | O_CLOEXEC);
     server->outcome_fd = memfd_create("aiosfs-outcome", MFD_CLOEXEC);
-    if (options_admit_others(server->options))
-        server->other_readers = segments_find_readers(server->device);
+    server->source_access = segments_find_access(server->device);
+    if (!options_admit_others(server->options))
+        server->source_access.readers = 0;
     err = mount_session(server);
     if (err)
         return err;
@@ -255,7 +256,7 @@ static void start_publisher(struct server *server)
         .mode = options->lane,
         .cache = options->fs.cache,
         .preload = options->fs.preload,
-        .others = server->other_readers,
+        .others = server->source_access,
         .mount_device = server->mount.volume,
     };
     server->publisher = publisher_create(server->fs, server->device, &config);

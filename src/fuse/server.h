@@ -38,7 +38,7 @@ struct server {
     struct device *device;
     struct fs *fs;
     struct publisher *publisher;
-    struct other_readers other_readers; /* of the source, as found before the mount */
+    struct source_access source_access; /* of the source, as found before the mount */
     struct fuse_session *session;       /* that made the mount */
     int fuse_fd;
     int ended_fd;         /* an eventfd, signalled when the kernel lets go of the mount */

@@ -30,7 +30,7 @@ struct lane_ticket {
 };
 
 /* On a regular file. A change to anything in this header needs a new number. */
-#define LANE_GET_TICKET _IOR(0xa5, 0xb2, struct lane_ticket)
+#define LANE_GET_TICKET _IOR(0xa5, 0xb3, struct lane_ticket)
 
 /*
  * One file's map. The other fields, its runs and the blocks that they name stay as they are for as
@@ -60,7 +60,8 @@ struct lane_source {
     uint32_t lba_bytes;
     uint32_t nsid;
     bool is_direct;
-    struct lane_node file;        /* the image or block device */
+    bool has_guarded_path; /* only those who may write to it can put another file in its place */
+    struct lane_node file; /* the image or block device */
     struct lane_node passthrough; /* if the daemon uses that */
 };
 

@@ -17,7 +17,7 @@ struct lane_config {
     enum lane_mode mode;
     struct cache_config cache;
     bool preload;
-    struct other_readers others;
+    struct source_access others;
     dev_t mount_device; /* 0 if that is unknown, and then there is no lane */
 };
 

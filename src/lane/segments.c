@@ -25,7 +25,7 @@ static bool describe_node(int fd, struct lane_node *node, char path[PATH_MAX])
         return false;
     node->type = status.st_mode & S_IFMT;
     node->device = S_ISREG(status.st_mode) ? status.st_dev : status.st_rdev;
-    node->ino = status.st_ino;
+    node->ino = S_ISREG(status.st_mode) ? status.st_ino : 0;
     return true;
 }
 
@@ -43,23 +43,34 @@ static bool describe_source(const struct device *device, struct lane_maps *maps)
     return describe_node(device->claim_fds[0], &source->file, maps->file_path);
 }
 
-struct other_readers segments_find_readers(const struct device *device)
+/* True if whoever may rename things in the folder may write to the file anyway. */
+static bool guards(const struct stat *folder, const struct stat *file)
+{
+    mode_t renamers = folder->st_mode & S_ISVTX ? 0 : folder->st_mode & (S_IWGRP | S_IWOTH);
+    mode_t writers = file->st_mode & (folder->st_gid == file->st_gid ? S_IWGRP | S_IWOTH : S_IWOTH);
+    uid_t owner = folder->st_uid;
+    return !(renamers & ~writers) && (owner == 0 || owner == file->st_uid || owner == geteuid());
+}
+
+struct source_access segments_find_access(const struct device *device)
 {
     struct stat file;
     char path[PATH_MAX] = "";
     if (!look_at(device->claim_fds[0], &file, path))
-        return (struct other_readers){0};
-    mode_t mode = file.st_mode & (S_IRGRP | S_IROTH);
+        return (struct source_access){0};
+    struct source_access access = {file.st_mode & (S_IRGRP | S_IROTH), file.st_gid, true};
     /* A segment's group bits also go to its maker's group. */
-    if (geteuid() != 0 && file.st_gid != getegid() && !(mode & S_IROTH))
-        mode = 0;
-    for (char *folder = path; mode && strlen(folder) > 1;) {
+    if (geteuid() != 0 && file.st_gid != getegid() && !(access.readers & S_IROTH))
+        access.readers = 0;
+    for (char *folder = path; strlen(folder) > 1;) {
         struct stat status = {0};
-        stat(folder = dirname(folder), &status);
+        bool is_seen = stat(folder = dirname(folder), &status) == 0;
+        access.has_guarded_path &= is_seen && guards(&status, &file);
         if (!(status.st_mode & S_IXOTH))
-            mode &= status.st_gid == file.st_gid && (status.st_mode & S_IXGRP) ? S_IRGRP : 0;
+            access.readers &=
+                status.st_gid == file.st_gid && (status.st_mode & S_IXGRP) ? S_IRGRP : 0;
     }
-    return (struct other_readers){mode, file.st_gid};
+    return access;
 }
 
 /* Removed at once, so that it ends with its last user. Linux still lets others attach. */
@@ -88,7 +99,7 @@ static void destroy_segment(void *memory, size_t bytes)
 }
 
 int segments_create(struct segments *segments, const struct device *device,
-                    struct other_readers others)
+                    struct source_access others)
 {
     struct lane_maps *maps = segments->maps = create_segment(sizeof(*maps), &segments->maps_id);
     segments->notes = maps ? create_segment(sizeof(*segments->notes), &maps->notes_id) : NULL;
@@ -96,9 +107,10 @@ int segments_create(struct segments *segments, const struct device *device,
         segments_destroy(segments);
         return -EOPNOTSUPP;
     }
+    maps->source.has_guarded_path = others.has_guarded_path;
     maps->pid = getpid();
     maps->mount_serial = random_u64() | 1;
-    mode_t readers = S_IRUSR | others.mode;
+    mode_t readers = S_IRUSR | others.readers;
     gid_t group = readers & S_IRGRP ? others.group : getegid();
     set_rights(segments->maps_id, group, readers);
     set_rights(maps->notes_id, group, readers | readers >> 1);

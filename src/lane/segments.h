@@ -10,16 +10,17 @@ struct segments {
     int maps_id;
 };
 
-/* Besides our own user. */
-struct other_readers {
-    mode_t mode; /* S_IRGRP and S_IROTH, each if all such users can reach the source and read it */
+/* What other users can do to the source. */
+struct source_access {
+    mode_t readers; /* S_IRGRP and S_IROTH, each if all such users can reach it and read it */
     gid_t group;
+    bool has_guarded_path; /* see struct lane_source */
 };
 
 /* Call it before the mount exists, which may cover a folder on the way to the source. */
-struct other_readers segments_find_readers(const struct device *device);
+struct source_access segments_find_access(const struct device *device);
 /* Fills in what the maps say of the source and of each other. */
 int segments_create(struct segments *segments, const struct device *device,
-                    struct other_readers others);
+                    struct source_access others);
 /* Frees the memory too, whoever is still attached. */
 void segments_destroy(struct segments *segments);

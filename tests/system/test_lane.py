@@ -18,7 +18,7 @@ from harness.lane_lab import CLIENT, client, cold_mount, on_each_medium
     [
         *("every_form", "errors_and_ends", "large_and_direct", "no_new_descriptor"),
         *("position", "shared_position", "seek_beside_a_stream", "threads", "short_lived_threads"),
-        *("reuse_of_an_inode", "writers", "ordinary_work", "repeats"),
+        *("reuse_of_an_inode", "writers", "ordinary_work", "repeats", "watched_by_a_thread"),
     ],
 )
 def test_a_client(lab, case, medium):
@@ -45,6 +45,16 @@ def test_a_client_with_small_blocks_and_the_kernels_write_cache(lab, transport, 
 def test_a_client_under_each_switch(lab, options):
     mount = cold_mount(lab, options=options)
     run(*CLIENT, "large_and_direct", cwd=mount.root)
+
+
+@pytest.mark.parametrize("options", ["", "ro"])
+def test_a_threaded_client_reads_an_image_that_the_host_has_not_cached(lab, options):
+    mount = cold_mount(lab, "image", options, offset=36 * KIB)
+    with calls.opened(mount.source, os.O_RDONLY) as fd:
+        os.fsync(fd)
+        os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+    run(*CLIENT, "with_a_second_thread", "large_and_direct", cwd=mount.root)
+    assert mount.counters()["lane_declined"] == 0
 
 
 def test_a_client_that_may_not_use_io_uring(lab):

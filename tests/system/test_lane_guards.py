@@ -14,7 +14,15 @@ from harness.calls import CUT_SHORT, as_user, assert_holds, fails_with, libc, no
 from harness.host import AIOSFS, AIOSFS_RUN, MIB, NOBODY, PROGRAMS, cpu_ticks, run, wait_until
 from harness.image import Image
 from harness.lane import FILE_BYTES, contents
-from harness.lane_lab import CLIENT, client, cold_mount, image_with_files, on_each_medium
+from harness.lane_lab import (
+    CLIENT,
+    READERS,
+    client,
+    cold_mount,
+    image_with_files,
+    on_each_medium,
+    stalled_reader,
+)
 
 SHM_RDONLY = 0o10000
 libc.shmat.restype = ctypes.c_long
@@ -76,6 +84,13 @@ def test_a_program_keeps_its_lock_on_the_source(lab, medium):
     run(*CLIENT, "holding_a_lock_on", os.fspath(mount.source), cwd=mount.root)
 
 
+@on_each_medium
+@pytest.mark.parametrize("function", ["fcntl", "lockf"])
+def test_a_program_keeps_a_lock_that_it_takes_on_the_lane(lab, medium, function):
+    mount = cold_mount(lab, medium, "ro")
+    run(*CLIENT, "locking_later", os.fspath(mount.source), function, cwd=mount.root)
+
+
 def test_a_mount_that_covers_its_own_image(lab):
     root = lab.new_folder()
     (root / "below").mkdir()
@@ -95,6 +110,27 @@ def test_only_the_mounted_source_is_read(lab, impostor):
     elif impostor == "fifo":
         os.mkfifo(mount.image.path)
     run(*CLIENT, "without_the_lane", cwd=mount.root)
+    run(*CLIENT, "with_a_second_thread", "without_the_lane", cwd=mount.root)
+
+
+@pytest.mark.parametrize("kind", READERS)
+def test_an_image_that_is_replaced_during_a_read(lab, kind):
+    mount = cold_mount(lab, "image", "ro")
+    impostor = image_with_files(lab, tags=(3, 3))
+    with stalled_reader(mount, kind) as child:
+        impostor.path.rename(mount.image.path)
+        assert child.communicate(b"\n", timeout=60)[0].split()[0] == b"100000000"
+
+
+@pytest.mark.parametrize(("owner", "mode"), [(NOBODY, 0o755), (0, 0o775), (0, 0o757)])
+def test_threads_do_not_trust_a_path_that_others_can_redirect(lab, owner, mode):
+    image = Image(image_with_files(lab).path.rename(lab.new_folder("open") / "image"))
+    image.path.chmod(0o644)
+    os.chown(image.path.parent, owner, 0)
+    image.path.parent.chmod(mode)
+    mount = lab.mount(image, "ro")
+    run(*CLIENT, "with_a_second_thread", "without_the_lane", cwd=mount.root)
+    run(*CLIENT, "large_and_direct", cwd=mount.root)
 
 
 def test_nonsense_in_the_notes_costs_only_time(lab):
@@ -154,9 +190,10 @@ def test_an_idle_client_lets_go_of_the_device(lab, ending):
         wait_until(lambda: sequence.read_text() != before, "the device to be free")
 
 
-def test_an_image_is_whole_for_whoever_opens_it_beside_a_reader(lab):
+@pytest.mark.parametrize("threads", [[], ["with_a_second_thread"]])
+def test_an_image_is_whole_for_whoever_opens_it_beside_a_reader(lab, threads):
     mount = cold_mount(lab, "image")
-    with client(mount, *CLIENT, "for_ever") as child:
+    with client(mount, *CLIENT, *threads, "for_ever") as child:
         for turn in range(10):
             before = mount.counters()["lane_reads"]
             wait_until(lambda seen=before: mount.counters()["lane_reads"] > seen, "the lane")
@@ -174,9 +211,20 @@ def test_a_fault_on_the_buffer_costs_no_lease(lab):
     run(*CLIENT, "into_a_mapping", mount.image.path, cwd=mount.root)
 
 
-def test_a_read_that_outlasts_the_daemon_leaves_the_image_closed(lab):
+def test_an_image_is_whole_for_whoever_copies_it_beside_a_stalled_read(lab):
+    """The client has it open, so there is no lease."""
     mount = cold_mount(lab, "image")
-    with client(mount, AIOSFS_RUN, PROGRAMS / "stalled_reader", "1", "0") as child:
+    with stalled_reader(mount):
+        (mount.root / "new").write_bytes(noise(MIB))
+        with lab.kernel(mount.image.copy("copy")) as root:
+            assert_holds(root / "new", noise(MIB))
+        wait_until(lambda: not mount.image.needs_recovery(), "the image to be clean")
+
+
+@pytest.mark.parametrize("kind", READERS)
+def test_a_read_that_outlasts_the_daemon_leaves_the_image_closed(lab, kind):
+    mount = cold_mount(lab, "image")
+    with stalled_reader(mount, kind) as child:
         os.kill(mount.pid, signal.SIGTERM)
         assert mount.wait() == 0
         answer = child.communicate(b"\n", timeout=60)[0].decode().strip()
@@ -187,7 +235,7 @@ def test_a_read_that_outlasts_the_daemon_leaves_the_image_closed(lab):
 @on_each_medium
 def test_a_client_that_stops_in_mid_read_blocks_nobody(lab, medium):
     mount = cold_mount(lab, medium)
-    with client(mount, AIOSFS_RUN, PROGRAMS / "stalled_reader", "1", "0"):
+    with stalled_reader(mount):
         for name in "12":
             (mount.root / name).write_bytes(contents(4, 0, FILE_BYTES))
         os.kill(mount.pid, signal.SIGTERM)

@@ -86,3 +86,18 @@ def test_programs_and_races_over_passthrough(lab, guest):
     first, last = (guest.json(name)["counters"] for name in ("programs.json", "stats.json"))
     assert 100 < first["lane_reads"] < last["lane_reads"] - 100
     image.assert_clean()
+
+
+@pytest.mark.parametrize(("kernel", "takes_the_lane"), [("6.12", True), ("6.1", False)])
+def test_threads_race_on_an_image_under_older_kernels(lab, guest, kernel, takes_the_lane):
+    script = """
+        mkdir -m 755 /run/host
+        mount /dev/nvme0n1 /run/host
+        mke2fs -q -t ext4 -b 4096 /run/host/image 16M
+        mount_volume /run/host/image
+        env -C $mnt "$BUILD/aiosfs-run" "$BUILD/tests/system/programs/racing_reader" direct 1
+        unmount_volume
+        umount /run/host
+    """
+    guest.run(lab.image(), script, kernel=kernel, parallel=True)
+    assert (guest.json("stats.json")["counters"]["lane_reads"] > 0) == takes_the_lane

@@ -10,7 +10,7 @@ import pytest
 from harness import calls
 from harness.host import AIOSFS_RUN, FSX, MIB, PROGRAMS, SCRIPTS, run, wait_until
 from harness.lane import BLOCK, FILE_BYTES, contents
-from harness.lane_lab import CLIENT, client, cold_mount, on_each_medium
+from harness.lane_lab import CLIENT, client, cold_mount, on_each_medium, stalled_reader
 
 WITHOUT_GENERATIONS = ["env", f"LD_PRELOAD={PROGRAMS / 'liblane_without_generations.so'}"]
 STALLED_AT = 100 * BLOCK
@@ -51,10 +51,10 @@ def test_a_reader_beside_fsx(lab, options):
 
 
 @contextmanager
-def read_in_flight(mount, launcher=(AIOSFS_RUN,)):
+def read_in_flight(mount, kind="lone", launcher=(AIOSFS_RUN,)):
     """The client has looked up its block, and is about to read it. Yields the result."""
     result = []
-    with client(mount, *launcher, PROGRAMS / "stalled_reader", "1", str(STALLED_AT)) as child:
+    with stalled_reader(mount, kind, STALLED_AT, launcher) as child:
         yield result
         result += child.communicate(b"\n", timeout=60)[0].decode().split()
         assert child.returncode == 0
@@ -100,7 +100,9 @@ def unlink_and_fill(root):
     fill(root)
 
 
-@on_each_medium
+@pytest.mark.parametrize(
+    ("medium", "kind"), [("device", "lone"), ("image", "lone"), ("image", "threaded")]
+)
 @pytest.mark.parametrize(
     ("change", "expected"),
     [
@@ -110,9 +112,9 @@ def unlink_and_fill(root):
         (unlink_and_fill, block_with(1)),
     ],
 )
-def test_a_change_overtakes_a_read(lab, medium, change, expected):
+def test_a_change_overtakes_a_read(lab, medium, kind, change, expected):
     mount = cold_mount(lab, medium)
-    with read_in_flight(mount) as result:
+    with read_in_flight(mount, kind) as result:
         change(mount.root)
     assert result == expected
     lab.verify(mount)
@@ -120,7 +122,7 @@ def test_a_change_overtakes_a_read(lab, medium, change, expected):
 
 def test_an_overtaken_read_is_wrong_without_the_generation_check(lab):
     mount = cold_mount(lab)
-    with read_in_flight(mount, WITHOUT_GENERATIONS) as result:
+    with read_in_flight(mount, launcher=WITHOUT_GENERATIONS) as result:
         truncate_and_reuse(mount.root)
     assert result[0].startswith("90")
 

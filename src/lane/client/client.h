@@ -7,6 +7,7 @@
 
 #include "lane/protocol.h"
 
+#include <fcntl.h>
 #include <signal.h>
 
 #define PER_THREAD static _Thread_local __attribute__((tls_model("initial-exec")))
@@ -127,6 +128,19 @@ enum residency residency_of(int fd, uint64_t offset, size_t bytes);
 bool is_for_the_kernel(const struct lane_read *request);
 void note_bypass(const struct lane_read *request);
 
+/* nodes.c */
+
+/* With O_NONBLOCK, a lease gives EAGAIN. */
+#define NODE_OPEN_FLAGS (O_RDONLY | O_NOFOLLOW | O_NOCTTY | O_NONBLOCK)
+
+bool node_is_at(const struct lane_node *node, const char *path, uint64_t *ctime_ns);
+/* A descriptor or a negative errno. If there are other threads, forks must be held off. */
+int node_open(const struct lane_node *node, const char *path, int flags);
+/* Closing a descriptor of the node would then drop the program's POSIX locks on it. */
+bool node_may_be_locked(const struct lane_node *node);
+/* Before the program takes such a lock. The daemon looks for those from before an exec. */
+void note_process_lock(int fd);
+
 /* process.c */
 
 /* Between these two no handler runs and no cancellation acts, so nothing is left half done. */
@@ -140,6 +154,8 @@ void shield_lower(const struct shield *shield);
 /* Under a shield, around what a child must not inherit half done. False during a fork. */
 bool forks_hold_off(void);
 void forks_allow(void);
+/* Returns once every thread that was holding forks off has allowed them. */
+void wait_for_own_descriptors(void);
 /* These two fail on a bad address, as a system call would. */
 bool copy_checked(void *to, const void *from, size_t bytes);
 bool are_writable(const struct iovec *vectors, int count);

@@ -1,8 +1,11 @@
 lane_library_dir = get_option('libdir') / 'aiosfs'
 lane_client_sources = files(
+  'brief_open.c',
   'choice.c',
   'descriptors.c',
+  'hold.c',
   'mounts.c',
+  'nodes.c',
   'preload.c',
   'process.c',
   'queue.c',

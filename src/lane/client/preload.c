@@ -3,9 +3,10 @@
 #undef _FILE_OFFSET_BITS
 #undef _FORTIFY_SOURCE
 
-#include "queue.h"
+#include "source.h"
 
 #include <dlfcn.h>
+#include <stdarg.h>
 #include <unistd.h>
 
 #define EXPORT __attribute__((visibility("default")))
@@ -15,6 +16,8 @@ _Static_assert(sizeof(off_t) == sizeof(off64_t), "the 64-bit forms are taken to 
 
 static struct {
     __typeof__(close) *close;
+    __typeof__(fcntl) *fcntl;
+    __typeof__(lockf) *lockf;
     __typeof__(lseek) *lseek;
     __typeof__(setuid) *setuid;
     __typeof__(seteuid) *seteuid;
@@ -31,6 +34,8 @@ static struct {
 __attribute__((constructor)) static void find_next(void)
 {
     next.close = dlsym(RTLD_NEXT, "close");
+    next.fcntl = dlsym(RTLD_NEXT, "fcntl64");
+    next.lockf = dlsym(RTLD_NEXT, "lockf64");
     next.lseek = dlsym(RTLD_NEXT, "lseek64");
     next.setuid = dlsym(RTLD_NEXT, "setuid");
     next.seteuid = dlsym(RTLD_NEXT, "seteuid");
@@ -62,7 +67,7 @@ static int after_new_user(int result)
     struct shield shield;
     shield_raise(&shield);
     mounts_forget();
-    source_release_all();
+    hold_release_all();
     shield_lower(&shield);
     errno = error;
     return result;
@@ -120,6 +125,25 @@ EXPORT int close(int fd)
     return next.close(fd);
 }
 
+EXPORT int fcntl(int fd, int command, ...)
+{
+    va_list rest;
+    va_start(rest, command);
+    void *argument = va_arg(rest, void *);
+    va_end(rest);
+    make_ready();
+    if (command == F_SETLK || command == F_SETLKW)
+        note_process_lock(fd);
+    return next.fcntl(fd, command, argument);
+}
+
+EXPORT int lockf(int fd, int command, off_t bytes)
+{
+    make_ready();
+    note_process_lock(fd);
+    return next.lockf(fd, command, bytes);
+}
+
 EXPORT int setuid(uid_t uid)
 {
     make_ready();
@@ -172,6 +196,8 @@ const char *__asan_default_options(void)
 }
 
 /* NOLINTBEGIN(readability-redundant-declaration) */
+ALIAS_OF(fcntl) __typeof__(fcntl) fcntl64;
+ALIAS_OF(lockf) __typeof__(lockf) lockf64;
 ALIAS_OF(lseek) __typeof__(lseek) lseek64;
 ALIAS_OF(pread) __typeof__(pread) pread64;
 ALIAS_OF(preadv) __typeof__(preadv) preadv64;

@@ -37,6 +37,15 @@ static void before_fork(void)
     pthread_rwlock_wrlock(&fork_lock);
 }
 
+void wait_for_own_descriptors(void)
+{
+    struct shield shield;
+    shield_raise(&shield);
+    if (pthread_rwlock_wrlock(&fork_lock) == 0)
+        forks_allow();
+    shield_lower(&shield);
+}
+
 static void in_child(void)
 {
     fork_lock = (pthread_rwlock_t)PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;

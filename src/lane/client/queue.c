@@ -67,29 +67,40 @@ static void register_pool(struct queue *queue)
 }
 
 /* Not DEFER_TASKRUN, under which a recall would wait for this thread's next read. */
-bool queue_open_ring(struct queue *queue, bool registers_pool)
+static bool set_up_ring(struct queue *queue, bool registers_pool)
 {
-    if (queue->has_ring || queue->lacks_ring)
-        return queue->has_ring;
     struct io_uring *ring = &queue->ring;
     unsigned flags = IORING_SETUP_SUBMIT_ALL | IORING_SETUP_COOP_TASKRUN |
                      IORING_SETUP_TASKRUN_FLAG | IORING_SETUP_SQE128 | IORING_SETUP_CQE32;
-    queue->lacks_ring = io_uring_queue_init(RING_ENTRIES, ring, flags) != 0;
-    if (queue->lacks_ring)
+    if (io_uring_queue_init(RING_ENTRIES, ring, flags) != 0)
         return false;
     /* A child's copy of the mappings would keep the ring, and so the source. */
-    queue->lacks_ring = io_uring_ring_dontfork(ring) != 0 ||
-                        io_uring_register_files_sparse(ring, MAX_MOUNTS) != 0 ||
-                        io_uring_register_ring_fd(ring) != 1;
-    if (queue->lacks_ring) {
+    if (io_uring_ring_dontfork(ring) != 0 ||
+        io_uring_register_files_sparse(ring, BRIEF_FILE + 1) != 0 ||
+        io_uring_register_ring_fd(ring) != 1) {
         io_uring_queue_exit(ring);
         return false;
     }
     if (registers_pool)
         register_pool(queue);
+    struct io_uring_probe probe = {0};
+    io_uring_register_probe(ring, &probe, 0);
+    queue->is_linux_6_7 = probe.last_op >= OP_FUTEX_WAIT;
     close_own(ring->ring_fd);
     ring->ring_fd = -1;
-    return queue->has_ring = true;
+    return true;
+}
+
+int queue_open_ring(struct queue *queue, bool registers_pool)
+{
+    if (!queue->has_ring && !queue->lacks_ring) {
+        if (!forks_hold_off())
+            return -EAGAIN;
+        queue->has_ring = set_up_ring(queue, registers_pool);
+        queue->lacks_ring = !queue->has_ring;
+        forks_allow();
+    }
+    return queue->has_ring ? 0 : -EOPNOTSUPP;
 }
 
 int queue_fixed_buffer(const struct queue *queue, struct iovec memory)
@@ -144,7 +155,6 @@ static void reap(struct queue *queue)
         if (tag < QUEUE_TAGS && cqe->res != queue->commands[tag].expected)
             queue->failure = cqe->res ? cqe->res : -EIO;
         queue->pending -= tag < QUEUE_TAGS;
-        queue->cannot_watch_user |= tag == TAG_OF_USER_WATCH && cqe->res == -EINVAL;
         queue->watches_user &= tag != TAG_OF_USER_CHANGE;
         if (tag >= TAG_OF_RELEASE && tag < TAG_OF_USER_WATCH)
             queue->holds[tag - TAG_OF_RELEASE].is_held = false;

@@ -9,6 +9,8 @@
 #include "waiting.h"
 
 #define POOL_BYTES (MIB + 4 * KIB)
+/* IORING_OP_FUTEX_WAIT, of Linux 6.7. */
+#define OP_FUTEX_WAIT 51
 
 enum {
     QUEUE_TAGS = 32,
@@ -17,6 +19,8 @@ enum {
     TAG_OF_RELEASE = TAG_OF_RECALL + MAX_MOUNTS,
     TAG_OF_USER_WATCH = TAG_OF_RELEASE + MAX_MOUNTS,
     TAG_OF_USER_CHANGE,
+    /* The registered file of a brief open. */
+    BRIEF_FILE = MAX_MOUNTS,
 };
 
 /* A device that is registered with the ring. */
@@ -41,7 +45,7 @@ struct queue {
     bool lacks_ring; /* since the kernel refused one */
     bool has_fixed_buffer;
     bool watches_user;
-    bool cannot_watch_user; /* before Linux 6.7 */
+    bool is_linux_6_7; /* or later */
     struct hold holds[MAX_MOUNTS];
     struct command commands[QUEUE_TAGS];
     unsigned tags_used; /* none is reused before all are done; see sched/ring.h */
@@ -52,12 +56,10 @@ struct queue {
     struct spin_governor governor;
 };
 
-/* queue.c */
-
 /* This thread's, if it has one or `makes_one`. A child process starts with an empty one. */
 struct queue *queue_of_thread(bool makes_one);
-/* With forks held off. */
-bool queue_open_ring(struct queue *queue, bool registers_pool);
+/* -EAGAIN if it may work next time. */
+int queue_open_ring(struct queue *queue, bool registers_pool);
 /* The registered buffer that holds all of that memory, or -1. */
 int queue_fixed_buffer(const struct queue *queue, struct iovec memory);
 /* A zeroed entry. Only those with a tag below QUEUE_TAGS are waited for. */
@@ -67,30 +69,3 @@ struct io_uring_sqe *queue_prepare_command(struct queue *queue, struct command c
 void queue_submit(struct queue *queue);
 /* Submits what is left, frees every tag, and returns 0 or a failure. */
 int queue_wait(struct queue *queue, enum lane_waiting how);
-
-/* source.c: reading a volume, by the ring or else by a descriptor that lasts for one read. */
-
-struct source {
-    const struct mount *mount;
-    /* Copies, since the maps may turn to zeros or to another mount's at any time. */
-    uint64_t mount_serial;
-    struct lane_source layout;
-    struct transfer_limits limits;
-    struct lane_switches switches;
-    struct queue *queue;
-    struct hold *hold; /* NULL with a descriptor */
-    int fd;            /* the registered file's number, with a hold */
-    bool has_failed;
-    bool has_sent_fixed;
-};
-
-/* -EAGAIN if it may work next time. */
-int source_begin(struct source *source, const struct ticket *ticket);
-/* The offset is in the volume. It, the memory and the length are aligned to `lba_bytes`. */
-void source_add(struct source *source, uint64_t offset, uint8_t *memory, size_t bytes);
-void source_submit(struct source *source);
-/* True if all that was added has been read. */
-bool source_wait(struct source *source);
-void source_end(struct source *source);
-/* Makes every thread let go of its devices; before Linux 6.7, only this one. */
-void source_release_all(void);

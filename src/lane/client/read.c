@@ -3,7 +3,7 @@
  * the read happen while the device works. Nothing is delivered unless the ticket is still valid
  * afterwards.
  */
-#include "queue.h"
+#include "source.h"
 
 #include <pthread.h>
 #include <sys/mman.h>

@@ -6,10 +6,12 @@ from contextlib import contextmanager
 
 import pytest
 
-from harness.host import AIOSFS_RUN, SCRIPTS
+from harness.host import AIOSFS_RUN, PROGRAMS, SCRIPTS
 from harness.lane import FILE_BYTES, contents
 
 CLIENT = [AIOSFS_RUN, sys.executable, SCRIPTS / "lane_client.py"]
+
+READERS = ["lone", "threaded"]
 
 on_each_medium = pytest.mark.parametrize("medium", ["device", "image"])
 
@@ -42,3 +44,7 @@ def client(mount, *command, **how):
             yield child
         finally:
             child.kill()
+
+
+def stalled_reader(mount, kind="lone", offset=0, launcher=(AIOSFS_RUN,)):
+    return client(mount, *launcher, PROGRAMS / "stalled_reader", kind, "1", str(offset))

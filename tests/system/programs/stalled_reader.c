@@ -1,12 +1,13 @@
 /*
- * stalled_reader FILE OFFSET: reads a block until the fast lane's library is about to send the read
- * to the source. There it prints a line and waits for one. It then prints the first and the last
- * word that the read gave, or "end", or the error's name.
+ * stalled_reader lone|threaded FILE OFFSET: reads a block until the fast lane's library is about to
+ * send the read to the source. There it prints a line and waits for one. It then prints the first
+ * and the last word that the read gave, or "end", or the error's name.
  */
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
+#include <pthread.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -31,7 +32,8 @@ static void stall_in_turn(void)
     getchar();
 }
 
-/* The library finds these first. It reads an image by the one, and a device by the other. */
+/* The library finds these first. It reads by the one through a descriptor, and else by the other.
+ */
 long stalling_syscall(long number, long a, long b, long c, long d, long e,
                       long f) __asm__("syscall");
 int stalling_submit(void *ring, unsigned waits_for) __asm__("io_uring_submit_and_wait");
@@ -52,17 +54,24 @@ int stalling_submit(void *ring, unsigned waits_for)
     return next(ring, waits_for);
 }
 
+static void *do_nothing(void *argument)
+{
+    return argument;
+}
+
 int main(int argc, char **argv)
 {
-    int fd = argc == 3 ? open(argv[1], O_RDONLY | O_DIRECT) : -1;
-    if (fd < 0)
+    int fd = argc == 4 ? open(argv[2], O_RDONLY | O_DIRECT) : -1;
+    pthread_t thread;
+    if (fd < 0 ||
+        (strcmp(argv[1], "threaded") == 0 && pthread_create(&thread, NULL, do_nothing, NULL) != 0))
         return 2;
     alarm(100);
     static _Alignas(4096) uint64_t words[WORDS];
     ssize_t length = 0;
     while (submissions <= SUBMISSIONS_BEFORE_STALL) {
         memset(words, 0, sizeof(words));
-        length = pread(fd, words, sizeof(words), strtol(argv[2], NULL, 0));
+        length = pread(fd, words, sizeof(words), strtol(argv[3], NULL, 0));
     }
     if (length > 0)
         printf("%" PRIx64 " %" PRIx64 "\n", words[0], words[WORDS - 1]);

@@ -390,6 +390,49 @@ def holding_a_lock_on(source):
         assert any(line.endswith(" 0 999") for line in locks_on(source))
 
 
+def locking_later(source, function):
+    """This thread has opened the source already, and the next has yet to."""
+    with opened(source, os.O_RDWR) as locked, opened("1", DIRECT) as fd:
+        read_until_on_the_lane(fd, 1)
+        if function == "fcntl":
+            fcntl.lockf(locked, fcntl.LOCK_SH, 1000)
+        else:
+            os.lockf(locked, os.F_TLOCK, 1000)
+        read_at_random(fd, 1)
+        with ThreadPoolExecutor() as pool:
+            pool.submit(read_at_random, fd, 1).result()
+        assert any(line.endswith(" 0 999") for line in locks_on(source))
+
+
+def watched_by_a_thread():
+    fd = os.open("1", DIRECT)
+    is_done = threading.Event()
+
+    def watch():
+        numbers = set()
+        while not is_done.is_set():
+            numbers.add(number := os.dup(fd))
+            os.close(number)
+        return numbers
+
+    with ThreadPoolExecutor() as pool:
+        pool.submit(int).result()
+        read_until_on_the_lane(fd, 1)
+        watcher = pool.submit(watch)
+        try:
+            with taking_the_lane(1000):
+                for seed in range(20):
+                    read_at_random(fd, 1, 100, seed)
+        finally:
+            is_done.set()
+        assert len(watcher.result()) == 1
+
+
+def with_a_second_thread(case, *arguments):
+    with ThreadPoolExecutor() as pool:
+        pool.submit(globals()[case], *arguments).result()
+
+
 def into_a_mapping(image):
     """The buffer's first use reads file 2, whose access time then wakes the image."""
     fd = os.open("1", DIRECT)
