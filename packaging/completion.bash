@@ -8,7 +8,7 @@ _aiosfs_offer() {
 _aiosfs_mount_options() {
 	local words='ro rw kernel fakeroot uid= gid= umask= partition= offset= sb= norecovery discard
 		directio lockfile= cache_size= commit= workers= writeback_cache relatime noatime strictatime
-		nodiratime noacl minixdf data= errors= transport= backend= commit_mode= poll= lane= allow_other
+		nodiratime noacl minixdf data= errors= transport= backend= commit_mode= poll= lane= opens= allow_other
 		auto_unmount fsname= nosymfollow grpid nouid32 resuid= resgid= max_dir_size_kb= data_err='
 	local last=${1##*,}
 	compopt -o nospace 2>/dev/null

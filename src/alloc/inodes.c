@@ -30,9 +30,7 @@ static int initialise_block_bitmap(struct handle *handle, struct volume *volume,
 static void take_slot(const struct geometry *geometry, struct group_record *record, uint32_t slot,
                       struct inode_grant *grant)
 {
-    uint32_t ever_used = geometry->inodes_per_group - record->unused_inodes;
-    if (record->flags & EXT2_BG_INODE_UNINIT)
-        ever_used = 0;
+    uint32_t ever_used = group_inodes_ever_used(geometry, record);
     uint32_t per_block = geometry->block_bytes / geometry->inode_bytes;
     grant->is_block_unused = slot - slot % per_block >= ever_used;
     grant->skipped = slot - min_u64(slot, ever_used);

@@ -38,6 +38,18 @@ static int read_number(int block_fd, const char *folder, const char *name, uint6
     return 0;
 }
 
+void sysfs_set_readahead(dev_t mount, bool is_fuseblk, unsigned kib)
+{
+    char path[PATH_MAX];
+    snprintf(path, sizeof(path), "/sys/class/bdi/%u:%u%s/read_ahead_kb", major(mount), minor(mount),
+             is_fuseblk ? "-fuseblk" : "");
+    int fd = open(path, O_WRONLY | O_CLOEXEC);
+    if (fd >= 0) {
+        dprintf(fd, "%u", kib);
+        close(fd);
+    }
+}
+
 bool sysfs_is_partition(int block_fd)
 {
     uint64_t number;

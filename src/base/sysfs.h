@@ -17,6 +17,9 @@ uint64_t sysfs_queue_number(int block_fd, const char *name, uint64_t fallback);
 /* Whether such a setting reads `text`, or `fallback`. */
 bool sysfs_queue_says(int block_fd, const char *name, const char *text, bool fallback);
 
+/* Of a FUSE mount, by its st_dev. It takes root, and does nothing otherwise. */
+void sysfs_set_readahead(dev_t mount, bool is_fuseblk, unsigned kib);
+
 /* /dev/ngXnY for a namespace's block device or partition. False for any other device. */
 bool sysfs_ng_sibling(int block_fd, char *path);
 /* /dev/nvmeXnY for a namespace's character device. False for any other device. */

@@ -4,6 +4,7 @@
 
 #include <sys/mman.h>
 #include <sys/random.h>
+#include <sys/utsname.h>
 
 void assert_failed(const char *condition, const char *file, int line)
 {
@@ -96,4 +97,10 @@ bool all_zero(const void *bytes, size_t count)
 {
     const uint8_t *first = bytes;
     return count == 0 || (first[0] == 0 && memcmp(first, first + 1, count - 1) == 0);
+}
+
+bool kernel_is_older_than(const char *release)
+{
+    struct utsname system;
+    return uname(&system) == 0 && strverscmp(system.release, release) < 0;
 }

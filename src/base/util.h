@@ -115,3 +115,5 @@ static inline size_t control_length(const char *text)
         return 2;
     return bytes[0] < ' ' || bytes[0] == 0x7f;
 }
+
+bool kernel_is_older_than(const char *release);

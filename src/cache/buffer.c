@@ -2,6 +2,8 @@
 
 #include "lbio_uring/lbio.h"
 
+#define AHEAD_BYTES (64 * KIB)
+
 static int read_block(struct cache *cache, struct page *page)
 {
     struct io_batch batch;
@@ -64,6 +66,47 @@ int buffer_get(struct cache *cache, uint64_t pblk, const struct buffer_type *typ
         page_put(cache, page);
     *buffer = err ? NULL : page;
     return err;
+}
+
+bool buffer_is_cached(struct cache *cache, uint64_t pblk)
+{
+    struct page *page = page_find(cache, &cache->metadata, pblk);
+    page_put(cache, page);
+    return page != NULL;
+}
+
+size_t buffers_worth_fetching(const struct cache *cache)
+{
+    return min_u64(AHEAD_BYTES / cache->page_bytes, MAX_BUFFERS_AHEAD);
+}
+
+void buffers_fetch(struct cache *cache, const uint64_t *pblks, size_t count,
+                   const struct buffer_type *type)
+{
+    ASSERT(count <= MAX_BUFFERS_AHEAD);
+    struct page *pages[MAX_BUFFERS_AHEAD];
+    size_t loading = 0;
+    struct io_batch batch;
+    io_batch_begin(&batch, cache->device, IO_READ);
+    for (size_t i = 0; i < count; i++) {
+        bool must_load;
+        struct page *page = find_or_insert(cache, pblks[i], type->kind, &must_load);
+        if (must_load) {
+            pages[loading++] = page;
+            io_batch_add(&batch, pblks[i] * cache->page_bytes, page->data, cache->page_bytes);
+        } else {
+            page_put(cache, page);
+        }
+    }
+    io_batch_submit(&batch);
+    page_pool_refill(cache);
+    int err = io_batch_wait(&batch);
+    for (size_t i = 0; i < loading; i++) {
+        struct page *page = pages[i];
+        bool is_bad = err || (type->verify && type->verify(type->context, page->index, page->data));
+        page_end_loading(cache, page, !is_bad);
+    }
+    pages_put(cache, pages, loading);
 }
 
 struct page *buffer_create(struct cache *cache, uint64_t pblk, uint64_t kind)

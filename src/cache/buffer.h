@@ -6,6 +6,10 @@
 
 #include "cache/cache.h"
 
+enum {
+    MAX_BUFFERS_AHEAD = 32
+};
+
 struct buffer_type {
     /* Names the type and its owner. One block seen as two kinds is damage. */
     uint64_t kind;
@@ -19,6 +23,12 @@ struct buffer_type {
 /* Suspends. Returns -EIO, or -EUCLEAN with `problem` set. */
 int buffer_get(struct cache *cache, uint64_t pblk, const struct buffer_type *type,
                struct page **buffer, const char **problem);
+bool buffer_is_cached(struct cache *cache, uint64_t pblk);
+/* How many blocks are worth fetching with one that is needed: at most MAX_BUFFERS_AHEAD. */
+size_t buffers_worth_fetching(const struct cache *cache);
+/* Suspends. Reads the missing ones together. A failure is left for buffer_get() to meet again. */
+void buffers_fetch(struct cache *cache, const uint64_t *pblks, size_t count,
+                   const struct buffer_type *type);
 /* A zeroed buffer for a block that has just been allocated. */
 struct page *buffer_create(struct cache *cache, uint64_t pblk, uint64_t kind);
 /* Takes a block's buffer out of the cache, and returns a reference to it, or NULL. */

@@ -30,6 +30,8 @@ enum page_memory {
     MEMORY_CALLER,
 };
 
+#define SECTOR_BYTES 512
+
 struct page {
     uint8_t *data;
     /* Valid from the page's insertion until it is freed. */
@@ -58,6 +60,8 @@ struct page {
     bool is_new;               /* metadata: made by buffer_create(), and not yet written */
     bool reserves_data;        /* dirty data: a block is promised for it */
     uint8_t reserves_tree;     /* dirty data: blocks promised for the map to grow by */
+    uint8_t first_changed;     /* dirty data: the sectors outside these two match its block */
+    uint8_t end_changed;
 };
 
 struct reservation {

@@ -48,6 +48,41 @@ int dir_read(struct inode *dir, uint32_t lblk, enum block_kind kind, struct page
     return contents_read(dir, lblk, &type, buffer);
 }
 
+/* 0 if it has none, or that cannot be told. */
+static uint64_t pblk_of(struct inode *dir, uint32_t lblk)
+{
+    struct extent run;
+    bool exists = lblk < dir_block_count(dir) && map_lookup(&dir->map, lblk, &run) == 0 &&
+                  run.state == EXTENT_WRITTEN;
+    return exists ? run.pblk : 0;
+}
+
+void dir_fetch_leaves(struct inode *dir, const htree_table *table, uint32_t first, uint32_t end)
+{
+    struct cache *cache = dir->volume->cache;
+    uint64_t pblks[MAX_BUFFERS_AHEAD];
+    size_t count = 0;
+    for (uint32_t i = first; i < end && count < buffers_worth_fetching(cache); i++) {
+        uint64_t pblk = pblk_of(dir, table ? htree_child(table, i) : i);
+        if (pblk == 0 || (count == 0 && buffer_is_cached(cache, pblk)))
+            break;
+        pblks[count++] = pblk;
+    }
+    struct buffer_type type = {
+        .kind = buffer_kind(KIND_DIR_LEAF, dir->ino),
+        .verify = verify,
+        .context = &(struct expected_block){dir_block_format(dir), KIND_DIR_LEAF},
+    };
+    if (count > 0)
+        buffers_fetch(cache, pblks, count, &type);
+}
+
+void dir_fetch_ahead(struct inode *dir)
+{
+    if (!dir_is_indexed(dir))
+        dir_fetch_leaves(dir, NULL, 0, dir_block_count(dir));
+}
+
 int dir_read_next_leaf(struct inode *dir, uint32_t *lblk, struct page **buffer)
 {
     *buffer = NULL;

@@ -40,6 +40,8 @@ int dir_format(struct handle *handle, struct inode *dir, uint32_t parent_ino,
 /* A name that stays in the directory is listed once, however the directory changes meanwhile. */
 int dir_list(struct inode *dir, struct bookmarks *bookmarks, uint64_t cookie, dir_visitor *visit,
              void *context);
+/* Brings the first leaves of a directory without an index into the cache, if it can. */
+void dir_fetch_ahead(struct inode *dir);
 /* All but "." and "..", in one go: the cookies are of no use. */
 int dir_visit_names(struct inode *dir, dir_visitor *visit, void *context);
 /* -ENOTEMPTY if it is not. */

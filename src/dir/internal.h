@@ -25,6 +25,11 @@ struct block_format dir_block_format(const struct inode *dir);
 bool dir_is_indexed(const struct inode *dir);
 uint32_t dir_block_count(const struct inode *dir);
 int dir_read(struct inode *dir, uint32_t lblk, enum block_kind kind, struct page **buffer);
+/*
+ * Unless the first is cached, reads several leaves at once: those at these places of `table`, or
+ * without one, these blocks.
+ */
+void dir_fetch_leaves(struct inode *dir, const htree_table *table, uint32_t first, uint32_t end);
 /* For a directory without an index: the first block from `*lblk` on, or NULL at the end. */
 int dir_read_next_leaf(struct inode *dir, uint32_t *lblk, struct page **buffer);
 int dir_grow(struct handle *handle, struct inode *dir, enum block_kind kind,

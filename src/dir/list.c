@@ -140,6 +140,9 @@ static int list_leaves(struct listing *listing, struct htree_path *path)
     for (uint32_t seen = 0; !err && !listing->is_stopped; seen++) {
         if (seen == dir_block_count(listing->dir))
             return inode_damaged(listing->dir, "its index names too many blocks");
+        const struct htree_level *lowest = &path->levels[path->depth];
+        dir_fetch_leaves(listing->dir, lowest->table, lowest->index,
+                         htree_size(lowest->table)->count);
         struct page *leaf;
         err = htree_read_leaf(path, &leaf);
         if (err)
@@ -240,6 +243,7 @@ static int list_by_offset(struct listing listing, uint64_t cookie)
     uint32_t cookies_per_block = format.block_bytes / OFFSET_UNIT_BYTES;
     uint32_t lblk = min_u64((cookie - COOKIE_FIRST_NAME) / cookies_per_block, LBLK_END);
     for (; !listing.is_stopped; lblk++) {
+        dir_fetch_leaves(listing.dir, NULL, lblk, dir_block_count(listing.dir));
         struct page *leaf;
         int err = dir_read_next_leaf(listing.dir, &lblk, &leaf);
         if (err || !leaf)

@@ -178,6 +178,24 @@ static struct write_job *begin_job(const struct data_write *write)
     return job;
 }
 
+/* Only the ends of a run are cut short, so that it stays one command. */
+static void add_block(struct write_job *job, size_t i)
+{
+    const struct data_write *write = &job->write;
+    const struct volume *volume = write->inode->volume;
+    const struct page *page = job->pages[i];
+    uint32_t block_bytes = volume->geometry.block_bytes;
+    uint32_t unit = min_u64(volume->device->physical_sector_bytes, block_bytes);
+    uint32_t from = 0;
+    uint32_t to = block_bytes;
+    if (write->is_overwrite && i == 0)
+        from = page->first_changed * SECTOR_BYTES / unit * unit;
+    if (write->is_overwrite && i == write->run.length - 1)
+        to = round_up((uint64_t)page->end_changed * SECTOR_BYTES, unit);
+    io_batch_add(&job->batch, (write->run.pblk + i) * block_bytes + from, page->data + from,
+                 to - from);
+}
+
 void in_flight_submit(const struct data_write *write)
 {
     struct inode *inode = write->inode;
@@ -186,15 +204,13 @@ void in_flight_submit(const struct data_write *write)
     struct write_job *job = begin_job(write);
     pages_begin_writeback(volume->cache, &inode->pages, run->lblk, run->length, job->pages);
 
-    uint32_t block_bytes = volume->geometry.block_bytes;
     struct reservation reserved = {0};
     io_batch_begin(&job->batch, volume->device, write->op);
     job->batch.error = write->error;
     for (size_t i = 0; i < run->length; i++) {
         reservation_add_page(&reserved, job->pages[i]);
         if (!write->error)
-            io_batch_add(&job->batch, (run->pblk + i) * block_bytes, job->pages[i]->data,
-                         block_bytes);
+            add_block(job, i);
     }
     io_batch_detach(&job->batch, job_done);
     file_release_space(inode, reserved);

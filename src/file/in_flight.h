@@ -11,6 +11,7 @@ struct data_write {
     enum io_op op;
     struct transaction *ordered_with; /* whose commit waits for it, or NULL */
     bool is_exposed;                  /* that transaction makes the blocks readable */
+    bool is_overwrite;                /* of blocks whose other sectors can stay as they are */
     int error;                        /* if not 0, the pages are lost and nothing is sent */
 };
 

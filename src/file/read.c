@@ -7,6 +7,7 @@
  */
 #include "base/counters.h"
 #include "file/file.h"
+#include "file/uncached_writes.h"
 #include "inode/inline.h"
 
 enum {
@@ -189,6 +190,7 @@ static void note_client_pages(const struct read *read, const struct file_read *r
     struct client_cache *client = request->client;
     uint32_t shift = read->inode->volume->geometry.block_shift;
     struct span span = span_of_pages(request->offset, bytes, shift);
+    uncached_writes_forget(read->inode, request->offset, request->bytes);
     span_widen(&client->pages, span);
     span_widen(&client->read_since_sums, span);
     for (uint32_t lblk = read->first; lblk < span.end; lblk++)

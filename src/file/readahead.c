@@ -34,6 +34,7 @@ static void run_fetch(void *argument)
     struct readahead *readahead = fetch->readahead;
     file_read(fetch->inode,
               &(struct file_read){.offset = fetch->offset, .bytes = FETCH_BYTES, .sink = discard});
+    inode_put(fetch->inode);
     free(fetch);
     pthread_mutex_lock(&readahead->mutex);
     readahead->fetches--;
@@ -45,6 +46,7 @@ static void start_fetch(struct readahead *readahead, struct inode *inode, uint64
 {
     struct fetch *fetch = must_alloc(sizeof(*fetch));
     *fetch = (struct fetch){readahead, inode, offset};
+    inode_hold(inode);
     pthread_mutex_lock(&readahead->mutex);
     readahead->fetches++;
     pthread_mutex_unlock(&readahead->mutex);

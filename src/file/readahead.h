@@ -21,5 +21,5 @@ struct readahead {
 /* Notes a read that is about to happen, and may start fetches on other fibers. Never suspends. */
 void readahead_advance(struct readahead *readahead, struct inode *inode, uint64_t offset,
                        size_t bytes);
-/* Waits for the fetches. Until then the caller keeps the inode in memory. Hold no lock. */
+/* Waits for the fetches. Hold no lock. */
 void readahead_stop(struct readahead *readahead);

@@ -40,6 +40,7 @@ struct file_table {
     struct inode_table inodes;
     struct data_policy policy;
     struct range_shard *range_shards;
+    struct uncached_writes *uncached_writes;
     struct in_flight *in_flight;
     struct flusher_queue *flusher_queues; /* one for each worker; NULL until writing starts */
     atomic_bool has_lost_data;

@@ -128,8 +128,16 @@ static int make_dirty(struct inode *inode, uint32_t lblk, enum extent_state stat
     }
     if (target->is_new)
         ASSERT(!page_insert(cache, &inode->pages, lblk, page, PAGE_CLEAN));
+    page->first_changed = target->is_new ? 0 : UINT8_MAX;
+    page->end_changed = target->is_new ? cache->page_bytes / SECTOR_BYTES : 0;
     page_set_dirty(cache, page);
     return 0;
+}
+
+static void note_changed(struct page *page, uint32_t offset, size_t bytes)
+{
+    page->first_changed = min_u64(page->first_changed, offset / SECTOR_BYTES);
+    page->end_changed = max_u64(page->end_changed, div_round_up(offset + bytes, SECTOR_BYTES));
 }
 
 int file_zero_within_block(struct inode *inode, uint64_t from, uint64_t to, bool *disk_is_stale)
@@ -153,6 +161,7 @@ int file_zero_within_block(struct inode *inode, uint64_t from, uint64_t to, bool
     if (bytes && (may_differ || !all_zero(bytes, to - from)) &&
         !(err = make_dirty(inode, lblk, run.state, SPACE_POOL, &target))) {
         memset(bytes, 0, to - from);
+        note_changed(target.page, 0, geometry->block_bytes);
         flusher_queue(inode);
         *disk_is_stale = !target.page->reserves_tree;
     }
@@ -175,6 +184,7 @@ static int write_one_block(struct inode *inode, struct file_write *write, uint64
     if (!err) {
         if (target.page->data != write->data)
             memcpy(target.page->data + skip, write->data, length);
+        note_changed(target.page, skip, length);
         file_write_advance(write, length);
         inode->size = max_u64(inode->size, write->offset);
     }

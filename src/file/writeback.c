@@ -183,6 +183,7 @@ static uint32_t write_run(const struct writeback *writeback, enum route route, u
             .op = placement.route == ROUTE_HOME_FUA ? IO_WRITE_FUA : IO_WRITE,
             .ordered_with = placement.ordered_with,
             .is_exposed = exposes && placement.ordered_with,
+            .is_overwrite = !exposes,
             .error = err,
         });
     return run->length;

@@ -118,11 +118,15 @@ dir_entry *dir_leaf_next(const struct block_format *format, uint8_t *block, dir_
 
 dir_entry *dir_leaf_find(const struct block_format *format, uint8_t *block, struct name name)
 {
-    dir_entry *entry = NULL;
-    while ((entry = dir_leaf_next(format, block, entry)))
-        if (name_equals(dir_entry_name(entry), name))
-            break;
-    return entry;
+    dir_entry *end = entry_at(block, dir_leaf_capacity(format));
+    size_t last = name.length - 1;
+    /* Names of one length often share a prefix, so their last bytes tell most of them apart. */
+    for (dir_entry *entry = entry_at(block, 0); entry < end && name.length > 0;
+         entry = entry_at(entry, record_bytes(entry)))
+        if (entry->name_len == name.length && entry->inode != 0 &&
+            entry->name[last] == name.text[last] && memcmp(entry->name, name.text, last) == 0)
+            return entry;
+    return NULL;
 }
 
 const uint32_t *dir_entry_stored_hash(const dir_entry *entry)
@@ -147,7 +151,8 @@ bool dir_leaf_insert(const struct block_format *format, uint8_t *block, struct n
                      uint32_t ino, uint8_t type)
 {
     uint32_t needed = dir_entry_bytes(name.length);
-    for (uint32_t offset = 0; offset < dir_leaf_capacity(format);) {
+    uint32_t capacity = dir_leaf_capacity(format);
+    for (uint32_t offset = 0; offset < capacity;) {
         dir_entry *entry = entry_at(block, offset);
         uint32_t used = entry->inode ? dir_entry_bytes(entry->name_len) : 0;
         uint32_t gap = record_bytes(entry) - used;

@@ -38,6 +38,12 @@ static uint16_t descriptor_checksum(const struct geometry *geometry, uint32_t gr
                                 offsetof(struct ext4_group_desc, bg_checksum), sizeof(uint16_t));
 }
 
+uint32_t group_inodes_ever_used(const struct geometry *geometry, const struct group_record *record)
+{
+    uint32_t unused = min_u64(record->unused_inodes, geometry->inodes_per_group);
+    return record->flags & EXT2_BG_INODE_UNINIT ? 0 : geometry->inodes_per_group - unused;
+}
+
 bool group_lies_in_volume(const struct geometry *geometry, const struct group_record *record)
 {
     uint64_t end = geometry->block_count;

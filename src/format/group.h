@@ -23,6 +23,7 @@ struct group_record {
  */
 const char *group_record_decode(const struct geometry *geometry, uint32_t group, const void *raw,
                                 struct group_record *record);
+uint32_t group_inodes_ever_used(const struct geometry *geometry, const struct group_record *record);
 bool group_lies_in_volume(const struct geometry *geometry, const struct group_record *record);
 bool group_block_count_is_possible(const struct geometry *geometry, uint32_t group,
                                    const struct group_record *record);

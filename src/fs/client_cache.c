@@ -28,11 +28,9 @@ static void plan_access_time(struct fs *fs, struct inode *inode, struct fs_cachi
     }
 }
 
-static void add_writer(struct fs *fs, const struct caller *caller, struct fs_file *file)
+void client_add_writer(struct fs *fs, const struct fs_file *file)
 {
     struct client_cache *cache = &as_node(file->inode)->client_cache;
-    file->dirties_client_pages = true;
-    file->is_privileged = caller_space_class(fs, caller) == SPACE_ROOT;
     cache->privileged_writers += file->is_privileged;
     cache->overwriters += file->may_overwrite;
     cache->writers++;
@@ -41,6 +39,16 @@ static void add_writer(struct fs *fs, const struct caller *caller, struct fs_fil
         span_widen(&cache->holes, (struct span){0, LBLK_END});
     }
     fs->client_writers++;
+}
+
+void client_remove_writer(struct fs *fs, const struct fs_file *file)
+{
+    struct client_cache *cache = &as_node(file->inode)->client_cache;
+    cache->privileged_writers -= file->is_privileged;
+    cache->overwriters -= file->may_overwrite;
+    if (--cache->writers == 0)
+        page_sums_replace(file->inode, NULL);
+    fs->client_writers--;
 }
 
 struct fs_caching fs_begin_caching(struct fs *fs, const struct caller *caller, struct fs_file *file,
@@ -57,12 +65,18 @@ struct fs_caching fs_begin_caching(struct fs *fs, const struct caller *caller, s
     /* A shared mapping takes O_RDWR. The kernel releases a file only after its last page. */
     if (access == O_RDWR || (access == O_WRONLY && fs->config.client_owns_times)) {
         file->may_overwrite = !file->is_guarded && (access == O_RDWR || !(flags & O_APPEND));
-        add_writer(fs, caller, file);
+        file->dirties_client_pages = true;
+        file->is_privileged = caller_space_class(fs, caller) == SPACE_ROOT;
+        client_add_writer(fs, file);
         caching.has_new_attributes |= client_may_hide_data(inode);
-        caching.forbids_mapping = file->is_guarded;
         if (file->is_guarded)
             as_node(inode)->has_wrong_pages = true;
     }
+    /* Where an append-only file can be mapped all the same, its stores are refused when they come.
+     */
+    caching.is_uncached = file->is_uncached =
+        fs->config.client_has_uncached_files &&
+        (file->is_guarded || (access == O_WRONLY && !(flags & O_DIRECT)));
     return caching;
 }
 
@@ -71,16 +85,11 @@ bool fs_end_caching(struct fs *fs, struct fs_file *file)
     if (!file->dirties_client_pages)
         return false;
     struct inode *inode = file->inode;
-    struct client_cache *cache = &as_node(inode)->client_cache;
     bool was_hiding = client_may_hide_data(inode);
     file->dirties_client_pages = false;
     inode_lock(inode);
-    cache->privileged_writers -= file->is_privileged;
-    cache->overwriters -= file->may_overwrite;
-    if (--cache->writers == 0)
-        page_sums_replace(inode, NULL);
+    client_remove_writer(fs, file);
     inode_unlock(inode);
-    fs->client_writers--;
     return was_hiding;
 }
 

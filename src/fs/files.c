@@ -45,6 +45,7 @@ int fs_open(struct fs *fs, struct inode *inode, int flags, struct fs_file **file
         .reads_ahead = !(flags & O_DIRECT),
         .was_opened_to_append = flags & O_APPEND,
         .is_guarded = is_guarded,
+        .sync_flags = flags & O_SYNC,
         .error_cursor = file_write_error_cursor(inode),
     };
     struct open_files *open_files = open_files_of(fs, inode);
@@ -97,7 +98,9 @@ static int read_file(struct fs *fs, struct fs_file *file, const struct file_read
     if (file->updates_atime)
         touch_atime(fs, inode);
     if (file->reads_ahead && !read->direct_buffer)
-        readahead_advance(&file->readahead, inode, read->offset, read->bytes);
+        readahead_advance(file->is_borrowed ? unseen_stream(fs, inode, read->offset)
+                                            : &file->readahead,
+                          inode, read->offset, read->bytes);
     inode_hold(inode);
     int err = file_read(inode, read);
     inode_put(inode);
@@ -147,6 +150,7 @@ int fs_fsync(struct fs *fs, struct fs_file *file, bool data_only)
 {
     if (!fs->volume.journal)
         return 0;
+    file->syncs_each_write = atomic_exchange(&file->writes_since_sync, 0) == 1 && data_only;
     int err = sync_inode(fs, file->inode, data_only);
     int write_err = file_take_write_error(file->inode, &file->error_cursor);
     return err ? err : write_err;

@@ -59,9 +59,10 @@ struct fs_config {
     bool skips_replay; /* the device must then be read-only, if there is anything to replay */
     bool ignores_acls;
     bool has_16bit_ids;
-    bool shares_reserved_blocks; /* with every user */
-    bool client_forwards_syncs;  /* so an idle volume need not hurry to commit */
-    bool client_owns_times;      /* the kernel's writeback cache sets mtime and ctime itself */
+    bool shares_reserved_blocks;    /* with every user */
+    bool client_forwards_syncs;     /* so an idle volume need not hurry to commit */
+    bool client_has_uncached_files; /* which leave its cache true for the other open files */
+    bool client_owns_times;         /* the kernel's writeback cache sets mtime and ctime itself */
 };
 
 struct fs_config fs_default_config(void);
@@ -132,6 +133,8 @@ uint32_t fs_inode_generation(const struct inode *inode);
 bool fs_inode_has_writers(const struct inode *inode);
 /* True, once, after a write has cleared its set-id bits. */
 bool fs_take_lost_setid(struct inode *inode);
+/* True, once, after a directory has been listed. */
+bool fs_take_listed(struct inode *dir);
 /* A value for the client to keep, for as long as the inode is in use. It starts at 0. */
 _Atomic uint32_t *fs_client_tag(struct inode *inode);
 
@@ -185,6 +188,9 @@ int fs_readdir(struct fs *fs, struct inode *dir, uint64_t cookie, dir_visitor *v
 /* For a visitor of fs_readdir(): as fs_lookup() of an item other than "." and "..". */
 int fs_readdir_entry(struct inode *dir, const struct dir_item *item, struct fs_entry *entry);
 
+/* Starts to fetch those that are directories, on another fiber. */
+void fs_expect_listings(struct fs *fs, struct inode *const *inodes, size_t count);
+
 /* Attributes. */
 
 enum attribute {
@@ -221,6 +227,15 @@ int fs_setxattr(struct fs *fs, const struct caller *caller, struct inode *inode,
 /* O_TRUNC is left to fs_setattr(). */
 int fs_open(struct fs *fs, struct inode *inode, int flags, struct fs_file **file);
 void fs_close(struct fs *fs, struct fs_file *file);
+/* True while nothing depends on the client's reporting its opens. */
+bool fs_needs_no_opens(const struct fs *fs);
+/*
+ * Stands in for an open file during one call, for a client that has stopped reporting them. The
+ * volume may have become writable since. Nothing is refused here, so the calls themselves do that.
+ */
+struct fs_file *fs_borrow_file(struct fs *fs, struct inode *inode, int flags);
+/* Its inode may be gone by now. */
+void fs_return_file(struct fs_file *file);
 struct inode *fs_inode_of(const struct fs_file *file);
 /* The file may be closed as soon as `sink` has been called. */
 int fs_read(struct fs *fs, struct fs_file *file, uint64_t offset, size_t bytes, read_sink *sink,
@@ -236,6 +251,20 @@ ssize_t fs_write(struct fs *fs, const struct caller *caller, struct fs_file *fil
                  const void *data, size_t bytes, int flags);
 int fs_fallocate(struct fs *fs, const struct caller *caller, struct fs_file *file, int mode,
                  uint64_t offset, uint64_t bytes);
+
+struct fs_copy {
+    struct fs_file *source;
+    uint64_t source_offset;
+    struct fs_file *target;
+    uint64_t target_offset;
+    uint64_t bytes;
+};
+
+/*
+ * As copy_file_range(), and it keeps holes. It may stop early. -EOPNOTSUPP if the client must read
+ * and write instead.
+ */
+ssize_t fs_copy(struct fs *fs, const struct caller *caller, const struct fs_copy *copy);
 /* -ENOSYS if only the client knows the file's size. */
 int fs_seek(struct fs *fs, struct fs_file *file, int whence, uint64_t *offset);
 int fs_fsync(struct fs *fs, struct fs_file *file, bool data_only);
@@ -246,7 +275,7 @@ int fs_fsync_directory(struct fs *fs, struct inode *dir);
 /* What the client must do as it opens a file. */
 struct fs_caching {
     bool keeps_pages;
-    bool forbids_mapping; /* if it can; otherwise the stores are refused when they come */
+    bool is_uncached; /* its reads and writes go past the cache, and it cannot be mapped shared */
     bool has_new_attributes;
 };
 

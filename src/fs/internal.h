@@ -29,6 +29,10 @@ struct node {
     atomic_bool has_wrong_pages; /* the client may hold pages that differ from the file for good */
     atomic_bool has_logged_refusal;
     atomic_bool is_bypassed; /* its layout has been asked for */
+    atomic_bool is_listed;
+    /* These two change under the inode's lock; see unseen_opens.c. */
+    atomic_bool has_unseen_opens;
+    bool has_unseen_writer;
 };
 
 static inline struct node *as_node(const struct inode *inode)
@@ -43,6 +47,11 @@ struct fs_file {
     bool reads_ahead;
     bool was_opened_to_append;
     bool is_guarded; /* opened for writing while it was append-only */
+    bool is_borrowed;
+    bool is_uncached;
+    atomic_uint writes_since_sync;
+    atomic_bool syncs_each_write; /* its last fdatasync followed exactly one */
+    int sync_flags;               /* O_SYNC or O_DSYNC, if it was opened so */
     bool dirties_client_pages;
     bool may_overwrite; /* with dirties_client_pages: even once the file is append-only */
     bool is_privileged; /* with dirties_client_pages: its opener may use the reserved blocks */
@@ -73,7 +82,8 @@ struct bypass_state {
 };
 
 enum {
-    OPEN_FILE_SHARDS = 64
+    OPEN_FILE_SHARDS = 64,
+    UNSEEN_STREAMS = 256,
 };
 
 /* Open files are listed only so that an unmount can close them. */
@@ -93,9 +103,11 @@ struct fs {
     struct fiber_lock rename_lock;
     struct preload_budget preload_budget;
     struct bookmarks bookmarks;
+    atomic_uint directory_fetchers;
     atomic_bool are_access_times_paused;
 
     struct open_files open_files[OPEN_FILE_SHARDS];
+    struct readahead unseen_streams[UNSEEN_STREAMS];
     atomic_uint client_writers; /* see struct client_cache */
     struct bypass_state bypass;
     struct rest rest;
@@ -221,7 +233,20 @@ void touch_atime(struct fs *fs, struct inode *inode);
 void note_refused_pages(struct fs *fs, struct inode *inode, const struct file_write *pages,
                         int error);
 
+/* tree_ahead.c */
+void wait_for_directory_fetchers(struct fs *fs);
+
+/* unseen_opens.c. Hold no lock. */
+struct readahead *unseen_stream(struct fs *fs, const struct inode *inode, uint64_t offset);
+/* Once the volume has become writable. */
+void assume_unseen_writers(struct fs *fs);
+/* After the inode's last use. */
+void end_unseen_opens(struct fs *fs, struct inode *inode);
+
 /* client_cache.c */
+/* For a file that `dirties_client_pages`. The second needs the inode locked exclusively. */
+void client_add_writer(struct fs *fs, const struct fs_file *file);
+void client_remove_writer(struct fs *fs, const struct fs_file *file);
 bool client_may_hide_data(const struct inode *inode);
 void client_may_cache(struct inode *inode, uint64_t offset, uint64_t bytes);
 /* For each end of a punch. The client keeps a page that is punched in parts. */

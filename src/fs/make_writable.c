@@ -116,8 +116,10 @@ int fs_make_writable(struct fs *fs, bool (*is_wanted)(void *context), void *cont
     err = fs->device->overlay ? store_overlay(fs) : 0;
     if (!err)
         err = writing_start(fs);
-    if (!err)
+    if (!err) {
+        assume_unseen_writers(fs);
         return 0;
+    }
     if (err == -ESTALE)
         fs->device->has_other_writer = true;
     give_up(fs);

@@ -278,6 +278,9 @@ static void end_all_uses(struct fs *fs)
     for (unsigned i = 0; i < OPEN_FILE_SHARDS; i++)
         while (!LIST_EMPTY(&fs->open_files[i].list))
             fs_close(fs, LIST_FIRST(&fs->open_files[i].list));
+    wait_for_directory_fetchers(fs);
+    for (unsigned i = 0; i < UNSEEN_STREAMS; i++)
+        readahead_stop(&fs->unseen_streams[i]);
     size_t count;
     struct inode **inodes = inode_table_snapshot(&fs->files.inodes, &count);
     for (size_t i = 0; i < count; i++) {

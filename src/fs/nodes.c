@@ -88,7 +88,10 @@ void fs_forget(struct fs *fs, struct inode *inode, uint64_t uses)
     if (!inode || uses == 0)
         return;
     bool is_dead = false;
-    if (atomic_fetch_sub(&as_node(inode)->users, uses) == uses && fs->volume.journal) {
+    bool is_last = atomic_fetch_sub(&as_node(inode)->users, uses) == uses;
+    if (is_last && as_node(inode)->has_unseen_opens)
+        end_unseen_opens(fs, inode);
+    if (is_last && fs->volume.journal) {
         inode_lock(inode);
         is_dead = inode->record.links == 0 && as_node(inode)->users == 0;
         /* A temporary file's data need never reach the device. */
@@ -133,6 +136,12 @@ bool fs_take_lost_setid(struct inode *inode)
     return *has_lost && atomic_exchange(has_lost, false);
 }
 
+bool fs_take_listed(struct inode *dir)
+{
+    atomic_bool *is_listed = &as_node(dir)->is_listed;
+    return *is_listed && atomic_exchange(is_listed, false);
+}
+
 _Atomic uint32_t *fs_client_tag(struct inode *inode)
 {
     return &as_node(inode)->client_tag;
@@ -172,6 +181,7 @@ int fs_readdir(struct fs *fs, struct inode *dir, uint64_t cookie, dir_visitor *v
 {
     if (!S_ISDIR(dir->type))
         return -ENOTDIR;
+    as_node(dir)->is_listed = true;
     touch_atime(fs, dir);
     inode_lock_shared(dir);
     int err =

@@ -177,6 +177,9 @@ struct page_verdict page_sums_judge(struct inode *inode, struct file_write *page
         verdict.keeps_times = age == STORED_BEFORE || (age == STORED_UNKNOWN && is_recent);
     } else if (sums && has_flags(inode, EXT2_IMMUTABLE_FL)) {
         verdict.is_forbidden = age_of_run(inode, pages) == STORED_AFTER;
+    } else if (as_node(inode)->has_unseen_writer) {
+        /* Without sums the flag is older than any writer, whose open could not be refused. */
+        verdict.is_forbidden = has_flags(inode, EXT2_IMMUTABLE_FL);
     }
     inode_unlock(inode);
     return verdict;

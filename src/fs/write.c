@@ -1,5 +1,6 @@
 /* Changing a file's contents: write and fallocate. */
 #include "base/log.h"
+#include "file/uncached_writes.h"
 #include "fs/internal.h"
 
 /*
@@ -14,6 +15,9 @@ struct write_request {
     const struct fs_file *file;
     struct file_write rest;
     int flags;
+    /* A small overwrite that an fdatasync is likely to follow. Sent with FUA now, it spares that a
+     * FLUSH. */
+    bool expects_sync;
 };
 
 /* The times reach the journal with the next writeback. */
@@ -47,11 +51,11 @@ static int begin_write(struct write_request *request)
     return err ? err : begin_content_change(request->fs, request->caller, inode);
 }
 
-static enum writeback_reason reason_for(int flags)
+static enum writeback_reason reason_for(const struct write_request *request)
 {
-    if (!(flags & O_DSYNC))
-        return WRITEBACK_DATA;
-    return (flags & O_SYNC) == O_SYNC ? WRITEBACK_FOR_FSYNC : WRITEBACK_FOR_FDATASYNC;
+    if (!(request->flags & O_DSYNC))
+        return request->expects_sync ? WRITEBACK_FOR_FDATASYNC : WRITEBACK_DATA;
+    return (request->flags & O_SYNC) == O_SYNC ? WRITEBACK_FOR_FSYNC : WRITEBACK_FOR_FDATASYNC;
 }
 
 static int write_pages(struct write_request *request, uint64_t size)
@@ -65,8 +69,37 @@ static int write_pages(struct write_request *request, uint64_t size)
         err = file_write(inode, &request->rest);
     inode_unlock(inode);
     if (request->rest.is_direct && request->rest.offset > from)
-        file_write_through(inode, from, request->rest.offset, reason_for(request->flags));
+        file_write_through(inode, from, request->rest.offset, reason_for(request));
+    else if (request->expects_sync)
+        writeback_range(inode, 0, LBLK_END, WRITEBACK_FOR_FDATASYNC);
     return err;
+}
+
+/* The client's page may be older than parts of the file; see uncached_writes.h. */
+static int write_client_pages(struct write_request *request, uint64_t size)
+{
+    struct file_write *rest = &request->rest;
+    uint64_t end = rest->offset + rest->bytes;
+    int err = 0;
+    while (!err && rest->bytes > 0) {
+        struct byte_range newer =
+            uncached_writes_find(request->file->inode, rest->offset, rest->bytes);
+        rest->bytes = newer.offset - rest->offset;
+        err = rest->bytes > 0 ? write_pages(request, size) : 0;
+        rest->bytes = end - rest->offset;
+        file_write_advance(rest, err ? 0 : newer.bytes);
+    }
+    return err;
+}
+
+static void note_client_view(const struct write_request *request, uint64_t from)
+{
+    struct inode *inode = request->file->inode;
+    /* With O_DIRECT the kernel may drop its pages before the write has ended. */
+    if (request->file->is_uncached && !request->rest.is_direct)
+        uncached_writes_add(inode, from, request->rest.offset - from);
+    else if (!request->caller->is_page_cache)
+        uncached_writes_forget(inode, from, request->rest.offset - from);
 }
 
 static bool times_are_current(const struct inode *inode)
@@ -101,7 +134,7 @@ static int overwrite(struct write_request *request, const struct overwrite *plan
         inode_unlock(inode);
     }
     if (!err)
-        file_overwrite(inode, &request->rest, plan, reason_for(request->flags));
+        file_overwrite(inode, &request->rest, plan, reason_for(request));
     return err;
 }
 
@@ -111,10 +144,15 @@ static int try_write(struct write_request *request)
     struct range_lock lock;
     struct overwrite plan;
     uint64_t size = file_lock_for_write(&lock, inode, &request->rest);
+    request->expects_sync &= request->rest.offset + request->rest.bytes <= size;
     /* O_SYNC needs a commit for the times, which can carry the data too. */
-    bool overwrites = reason_for(request->flags) != WRITEBACK_FOR_FSYNC &&
+    bool overwrites = reason_for(request) != WRITEBACK_FOR_FSYNC &&
                       file_plan_overwrite(inode, &request->rest, size, &plan);
-    int err = overwrites ? overwrite(request, &plan) : write_pages(request, size);
+    uint64_t from = request->rest.offset;
+    int err = overwrites                       ? overwrite(request, &plan)
+              : request->caller->is_page_cache ? write_client_pages(request, size)
+                                               : write_pages(request, size);
+    note_client_view(request, from);
     range_unlock(&lock);
     return err;
 }
@@ -165,7 +203,7 @@ ssize_t fs_write(struct fs *fs, const struct caller *caller, struct fs_file *fil
 {
     if (!file->can_write)
         return -EBADF;
-    if (!(flags & O_DIRECT))
+    if (!(flags & O_DIRECT) && !file->is_uncached)
         client_may_cache(file->inode, offset, bytes);
     append_only_await_turn(file, offset, flags);
     /* This early, since another fiber may write our pages as soon as they are in the cache. */
@@ -176,6 +214,9 @@ ssize_t fs_write(struct fs *fs, const struct caller *caller, struct fs_file *fil
         .file = file,
         .rest = {offset, data, bytes, caller_space_class(fs, caller), flags & O_DIRECT},
         .flags = flags,
+        .expects_sync = file->writes_since_sync++ == 0 && file->syncs_each_write &&
+                        !(flags & O_DSYNC) && bytes <= SMALL_SYNC_BYTES &&
+                        fs->files.policy.syncs_in_one_write,
     };
     int err = 0;
     int refusal = fs_wake(fs);
@@ -191,7 +232,7 @@ ssize_t fs_write(struct fs *fs, const struct caller *caller, struct fs_file *fil
 
     /* The kernel follows most synchronous writes with an FSYNC, but not those of AIO. */
     if (!err && (request.flags & O_DSYNC))
-        err = fs_fsync(fs, file, reason_for(request.flags) == WRITEBACK_FOR_FDATASYNC);
+        err = fs_fsync(fs, file, reason_for(&request) == WRITEBACK_FOR_FDATASYNC);
     return err ? err : (ssize_t)(bytes - request.rest.bytes);
 }
 

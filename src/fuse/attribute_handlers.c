@@ -30,6 +30,8 @@ static void handle_setattr(fuse_req_t req, fuse_ino_t node, struct stat *wanted,
     struct caller caller = caller_of(req);
     int err = owner_guard_setattr(&server_of(req)->owner_guard, fs_of(req), &caller,
                                   inode_of(req, node), which, wanted);
+    /* The next listing is due to move the access time. */
+    listing_invalidate(server_of(req), inode_of(req, node));
     if (err) {
         /* A size may have been set all the same, or a mode without its set-id bits. */
         refresh_attributes(req, node);

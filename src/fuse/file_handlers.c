@@ -1,78 +1,9 @@
-/* Requests on open files. There is no FLUSH handler: the kernel then stops sending it. */
+/* Requests on open files. */
 #include "base/counters.h"
 #include "fuse/handlers.h"
 
 #include <fcntl.h>
 #include <limits.h>
-
-static int open_file(fuse_req_t req, struct inode *inode, struct fuse_file_info *info)
-{
-    struct server *server = server_of(req);
-    struct fs_file *file = NULL;
-    int err = fs_open(server->fs, inode, info->flags, &file);
-    if (err)
-        return err;
-    struct caller caller = caller_of(req);
-    struct fs_caching caching = fs_begin_caching(server->fs, &caller, file, info->flags);
-    info->fh = (uintptr_t)file;
-    info->keep_cache = caching.keeps_pages;
-    /* The kernel refuses to map such a file shared. */
-    info->direct_io = caching.forbids_mapping && server->can_bypass_cache;
-    if (caching.has_new_attributes)
-        attributes_invalidate(server, inode);
-    return 0;
-}
-
-static void close_file(struct server *server, struct inode *inode,
-                       const struct fuse_file_info *info)
-{
-    if (fs_end_caching(server->fs, file_of(info)))
-        attributes_invalidate(server, inode);
-    fs_close(server->fs, file_of(info));
-}
-
-static void handle_open(fuse_req_t req, fuse_ino_t node, struct fuse_file_info *info)
-{
-    struct server *server = server_of(req);
-    struct inode *inode = inode_of(req, node);
-    int err = open_file(req, inode, info);
-    if (err)
-        fuse_reply_err(req, -err);
-    else if (fuse_reply_open(req, info) != 0)
-        close_file(server, inode, info);
-}
-
-static void handle_create(fuse_req_t req, fuse_ino_t parent, const char *name, mode_t mode,
-                          struct fuse_file_info *info)
-{
-    struct server *server = server_of(req);
-    struct fs *fs = server->fs;
-    struct caller caller = caller_of(req);
-    struct new_node node = {
-        .name = current_request()->is_tmpfile ? NULL : name,
-        .mode = S_IFREG | (mode & ALLPERMS),
-    };
-    struct fs_entry entry = {0};
-    int err = replacement_create(server, &caller, inode_of(req, parent), &node, &entry);
-    note_change(req, parent);
-    if (!err)
-        err = open_file(req, entry.inode, info);
-    if (err) {
-        fuse_reply_err(req, -err);
-    } else {
-        struct fuse_entry_param parameters = entry_parameters(req, &entry);
-        if (fuse_reply_create(req, &parameters, info) == 0)
-            return;
-        close_file(server, entry.inode, info);
-    }
-    fs_forget(fs, entry.inode, 1);
-}
-
-static void handle_release(fuse_req_t req, fuse_ino_t node, struct fuse_file_info *info)
-{
-    close_file(server_of(req), inode_of(req, node), info);
-    fuse_reply_err(req, 0);
-}
 
 static void reply_data(void *context, const struct iovec *pieces, size_t count)
 {
@@ -136,6 +67,14 @@ static ssize_t write_cached_pages(struct server *server, struct fs_file *file, o
     return err ? err : (ssize_t)bytes;
 }
 
+static void reply_written(fuse_req_t req, ssize_t written)
+{
+    if (written < 0)
+        fuse_reply_err(req, (int)-written);
+    else
+        fuse_reply_write(req, written);
+}
+
 static void handle_write(fuse_req_t req, fuse_ino_t node UNUSED, const char *data, size_t bytes,
                          off_t offset, struct fuse_file_info *info)
 {
@@ -145,10 +84,7 @@ static void handle_write(fuse_req_t req, fuse_ino_t node UNUSED, const char *dat
             ? write_cached_pages(server_of(req), file_of(info), offset, data, bytes)
             : fs_write(fs_of(req), &caller, file_of(info), offset, data, bytes, info->flags);
     refresh_mode(req, fs_inode_of(file_of(info)));
-    if (written < 0)
-        fuse_reply_err(req, (int)-written);
-    else
-        fuse_reply_write(req, written);
+    reply_written(req, written);
 }
 
 static void reply_synced(fuse_req_t req, int err, uint64_t start_ns)
@@ -199,15 +135,31 @@ static void handle_lseek(fuse_req_t req, fuse_ino_t node UNUSED, off_t offset, i
         fuse_reply_lseek(req, (off_t)found);
 }
 
+/* After EOPNOTSUPP the kernel reads and writes. Without a handle, O_SYNC would go unnoticed. */
+static void handle_copy(fuse_req_t req, fuse_ino_t source UNUSED, off_t source_offset,
+                        struct fuse_file_info *source_info, fuse_ino_t target UNUSED,
+                        off_t target_offset, struct fuse_file_info *target_info, size_t bytes,
+                        int flags UNUSED)
+{
+    if (!target_info->fh) {
+        fuse_reply_err(req, EOPNOTSUPP);
+        return;
+    }
+    struct caller caller = caller_of(req);
+    struct fs_copy copy = {file_of(source_info), source_offset, file_of(target_info), target_offset,
+                           bytes};
+    ssize_t copied = fs_copy(fs_of(req), &caller, &copy);
+    refresh_mode(req, fs_inode_of(copy.target));
+    reply_written(req, copied);
+}
+
 void add_file_handlers(struct fuse_lowlevel_ops *handlers)
 {
-    handlers->open = handle_open;
-    handlers->create = handle_create;
-    handlers->release = handle_release;
     handlers->read = handle_read;
     handlers->write = handle_write;
     handlers->fsync = handle_fsync;
     handlers->fsyncdir = handle_fsyncdir;
     handlers->fallocate = handle_fallocate;
     handlers->lseek = handle_lseek;
+    handlers->copy_file_range = handle_copy;
 }

@@ -76,8 +76,7 @@ static void handle_init(void *context, struct fuse_conn_info *connection)
     struct server *server = context;
     const struct options *options = server->options;
     unsigned wanted = FUSE_CAP_ASYNC_READ | FUSE_CAP_ASYNC_DIO | FUSE_CAP_DONT_MASK |
-                      FUSE_CAP_IOCTL_DIR | FUSE_CAP_READDIRPLUS | FUSE_CAP_READDIRPLUS_AUTO |
-                      FUSE_CAP_CACHE_SYMLINKS;
+                      FUSE_CAP_IOCTL_DIR | FUSE_CAP_READDIRPLUS | FUSE_CAP_CACHE_SYMLINKS;
     /* With POSIX_ACL the kernel checks permissions, whatever the mount says. */
     if (!options->owners.fakes_root && !options->fs.ignores_acls)
         wanted |= FUSE_CAP_POSIX_ACL;
@@ -88,7 +87,10 @@ static void handle_init(void *context, struct fuse_conn_info *connection)
     connection->max_read = options->max_read;
     /* For the times that the kernel keeps itself, under writeback_cache. */
     connection->time_gran = server->stores_whole_seconds ? NS_PER_S : 1;
+    unsigned offered_readahead = connection->max_readahead;
     fuse_apply_conn_info_opts(options->connection, connection);
+    server->may_widen_readahead = connection->max_readahead == offered_readahead;
+    server->can_skip_opendir = connection->capable & FUSE_CAP_NO_OPENDIR_SUPPORT;
     /* libfuse's splicing skips our transports. An atomic O_TRUNC precedes the kernel's checks. */
     connection->want &= ~(FUSE_CAP_ATOMIC_O_TRUNC | FUSE_CAP_SPLICE_READ | FUSE_CAP_SPLICE_WRITE |
                           FUSE_CAP_SPLICE_MOVE);

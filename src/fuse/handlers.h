@@ -2,9 +2,11 @@
 #pragma once
 
 #include "fuse/attribute_cache.h"
+#include "fuse/listing_cache.h"
 
 void add_name_handlers(struct fuse_lowlevel_ops *handlers);
 void add_attribute_handlers(struct fuse_lowlevel_ops *handlers);
+void add_open_handlers(struct fuse_lowlevel_ops *handlers);
 void add_file_handlers(struct fuse_lowlevel_ops *handlers);
 void add_ioctl_handlers(struct fuse_lowlevel_ops *handlers);
 void add_volume_handlers(struct fuse_lowlevel_ops *handlers);
@@ -27,14 +29,11 @@ static inline struct inode *inode_of(fuse_req_t req, fuse_ino_t node)
                                                    : server_inode(server_of(req), node);
 }
 
-static inline struct fs_file *file_of(const struct fuse_file_info *info)
-{
-    return (struct fs_file *)(uintptr_t)info->fh;
-}
-
+/* The kernel must have locked the node. */
 static inline void note_change(fuse_req_t req, fuse_ino_t node)
 {
     attributes_changed(server_of(req), inode_of(req, node));
+    listing_invalidate(server_of(req), inode_of(req, node));
 }
 
 static inline void refresh_attributes(fuse_req_t req, fuse_ino_t node)
@@ -42,6 +41,8 @@ static inline void refresh_attributes(fuse_req_t req, fuse_ino_t node)
     attributes_invalidate(server_of(req), inode_of(req, node));
 }
 
+/* The open file that the request is for. */
+struct fs_file *file_of(const struct fuse_file_info *info);
 struct caller caller_of(fuse_req_t req);
 struct fuse_entry_param entry_parameters(fuse_req_t req, const struct fs_entry *entry);
 /* `entry` is used only if `err` is 0. */

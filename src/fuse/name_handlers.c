@@ -83,12 +83,14 @@ static void handle_rmdir(fuse_req_t req, fuse_ino_t parent, const char *name)
 }
 
 /* The kernel holds the directory's lock, so the name still leads to what was moved there. */
-static void note_arrival(fuse_req_t req, struct inode *dir, const char *name)
+static void note_arrival(fuse_req_t req, struct inode *dir, const char *name, bool is_new_parent)
 {
     struct fs_entry entry;
     if (fs_lookup(dir, name, &entry) != 0)
         return;
     attributes_changed(server_of(req), entry.inode);
+    if (is_new_parent)
+        listing_invalidate(server_of(req), entry.inode);
     fs_forget(fs_of(req), entry.inode, 1);
 }
 
@@ -106,9 +108,9 @@ static void handle_rename(fuse_req_t req, fuse_ino_t parent, const char *name,
     note_change(req, parent);
     note_change(req, new_parent);
     if (!err)
-        note_arrival(req, rename.to_dir, new_name);
+        note_arrival(req, rename.to_dir, new_name, parent != new_parent);
     if (!err && (flags & RENAME_EXCHANGE))
-        note_arrival(req, rename.from_dir, name);
+        note_arrival(req, rename.from_dir, name, parent != new_parent);
     fuse_reply_err(req, -err);
 }
 
@@ -135,12 +137,16 @@ struct dir_reply {
     size_t looked_up_capacity;
 };
 
-/* An inode that cannot be read is still listed; the error is for whoever looks it up. */
+/*
+ * An inode that cannot be read is still listed; the error is for whoever looks it up. Past the
+ * limit on inodes, one that nobody has asked for would only displace another.
+ */
 static void look_up_item(struct dir_reply *reply, const struct dir_item *item,
                          struct fuse_entry_param *parameters)
 {
     struct fs_entry entry;
-    if (name_is_dots(item->name) || fs_readdir_entry(reply->dir, item, &entry) != 0)
+    if (name_is_dots(item->name) || fs_has_too_many_inodes(fs_of(reply->req)) ||
+        fs_readdir_entry(reply->dir, item, &entry) != 0)
         return;
     *parameters = entry_parameters(reply->req, &entry);
     reply->looked_up = grow_array(reply->looked_up, &reply->looked_up_capacity,
@@ -183,6 +189,7 @@ static void list_directory(fuse_req_t req, fuse_ino_t node, size_t bytes, off_t 
         .capacity = bytes,
     };
     int err = fs_readdir(fs, reply.dir, cookie, add_item, &reply);
+    fs_expect_listings(fs, reply.looked_up, reply.looked_up_count);
     /* What came before an error is sent, and the next request meets the error again. */
     if (err && reply.used == 0)
         fuse_reply_err(req, -err);

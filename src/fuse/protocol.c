@@ -12,8 +12,7 @@
 #define FLAG_OVER_IO_URING (UINT64_C(1) << 41)
 #define FLAG_SYNCFS (UINT64_C(1) << 44)
 #define OPCODE_STATX 52
-#define MINOR_WITH_FUSEBLK_SYNCFS 45     /* Linux 6.18 */
-#define MINOR_WITH_COHERENT_DIRECT_IO 46 /* Linux 7.3 */
+#define MINOR_WITH_FUSEBLK_SYNCFS 45 /* Linux 6.18 */
 
 struct statx_reply {
     uint64_t valid_s;
@@ -26,6 +25,13 @@ struct statx_reply {
     (FUSE_PARALLEL_DIROPS | FUSE_HANDLE_KILLPRIV_V2 | FUSE_SETXATTR_EXT | FUSE_INIT_EXT |          \
      FLAG_SYNCFS)
 
+/* Others drop a file's pages only before such a write, so a read can bring the old ones back. */
+static bool kernel_keeps_uncached_writes_coherent(void)
+{
+    return !kernel_is_older_than("7.2") ||
+           (kernel_is_older_than("6.13") && !kernel_is_older_than("6.12.122"));
+}
+
 static void note_offer(struct server *server, const struct fuse_init_in *offer)
 {
     uint64_t wanted = FLAGS_TO_ADD;
@@ -36,8 +42,8 @@ static void note_offer(struct server *server, const struct fuse_init_in *offer)
     server->added_flags = wanted & offered;
     server->uses_ring = server->added_flags & FLAG_OVER_IO_URING;
     /* A kernel that owns the times does not move them for a write that bypasses its cache. */
-    server->can_bypass_cache =
-        offer->minor >= MINOR_WITH_COHERENT_DIRECT_IO && !server->options->fs.client_owns_times;
+    server->options->fs.client_has_uncached_files =
+        kernel_keeps_uncached_writes_coherent() && !server->options->fs.client_owns_times;
     server->options->fs.client_forwards_syncs =
         server->is_fuseblk && offer->minor >= MINOR_WITH_FUSEBLK_SYNCFS;
 }
@@ -121,12 +127,13 @@ void protocol_answer(struct server *server, int error)
 /*
  * The busiest requests have an open file, and so skip the inode table. Some others have no reply.
  */
-static bool needs_inode(const struct fuse_in_header *header)
+static bool needs_inode(const struct server *server, const struct fuse_in_header *header)
 {
     switch (header->opcode) {
     case FUSE_READ:
     case FUSE_WRITE:
     case FUSE_FSYNC:
+        return server->skips_opens;
     case FUSE_FORGET:
     case FUSE_NOTIFY_REPLY:
         return false;
@@ -144,7 +151,7 @@ bool protocol_prepare(struct server *server, uint8_t **message, size_t *bytes,
     request->opcode = header->opcode;
     request->thread = header->pid;
     request->node = header->nodeid;
-    if (needs_inode(header) && !(request->inode = server_inode(server, header->nodeid))) {
+    if (needs_inode(server, header) && !(request->inode = server_inode(server, header->nodeid))) {
         protocol_answer(server, -ESTALE);
         return false;
     }
@@ -183,6 +190,7 @@ bool protocol_prepare(struct server *server, uint8_t **message, size_t *bytes,
         request->drops_setid = ((struct fuse_setattr_in *)body)->valid & FATTR_KILL_SUIDGID;
         break;
     case FUSE_FALLOCATE:
+    case FUSE_COPY_FILE_RANGE:
         /* The kernel leaves set-id bits to us here too, but has no flag for that. */
         request->drops_setid = kernel_says && header->uid != 0;
         break;
@@ -225,6 +233,8 @@ bool protocol_begins_change(const uint8_t *message)
     case FUSE_SETATTR:
     case FUSE_SETXATTR:
     case FUSE_REMOVEXATTR:
+    case FUSE_WRITE:
+    case FUSE_FALLOCATE:
         return true;
     case FUSE_OPEN:
         return (((const struct fuse_open_in *)(header + 1))->flags & O_ACCMODE) != O_RDONLY;

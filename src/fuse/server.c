@@ -3,6 +3,7 @@
 #include "base/counters.h"
 #include "base/log.h"
 #include "base/sanitizers.h"
+#include "base/sysfs.h"
 #include "fuse/handlers.h"
 #include "options/control.h"
 #include "source/claim.h"
@@ -20,6 +21,7 @@
  */
 #define REQUEST_SHARE 8
 #define LEAST_REQUEST_BYTES (4 * MIB)
+#define KERNEL_READAHEAD_KIB 1024
 #define INITIAL_USER_NAMESPACE_INODE 0xeffffffdU
 
 /* While mounting, libfuse's complaint is held back, to become part of our one line. */
@@ -52,6 +54,7 @@ static struct fuse_session *new_session(struct server *server, const char *more_
     struct fuse_lowlevel_ops handlers = {0};
     add_name_handlers(&handlers);
     add_attribute_handlers(&handlers);
+    add_open_handlers(&handlers);
     add_file_handlers(&handlers);
     add_ioctl_handlers(&handlers);
     add_volume_handlers(&handlers);
@@ -236,6 +239,9 @@ int server_mount(struct server *server)
         return log_failure(
             -EOPNOTSUPP, "this kernel does not offer FUSE over io_uring; it needs Linux 6.14 with "
                          "fuse.enable_uring=Y and io_uring allowed, or leave out transport=uring");
+    /* Only now, since INIT can only lower it. */
+    if (server->may_widen_readahead && server->mount.volume)
+        sysfs_set_readahead(server->mount.volume, server->is_fuseblk, KERNEL_READAHEAD_KIB);
     fcntl(server->fuse_fd, F_SETFL, fcntl(server->fuse_fd, F_GETFL) | O_NONBLOCK);
     return 0;
 }
@@ -410,5 +416,7 @@ void server_dispatch(struct endpoint *endpoint, uint8_t *message, size_t bytes,
     if (protocol_prepare(server, &message, &bytes, &request))
         fuse_session_process_buf(endpoint->session,
                                  &(struct fuse_buf){.mem = message, .size = bytes});
+    if (request.borrowed_file)
+        fs_return_file(request.borrowed_file);
     fiber_self()->request = NULL;
 }

@@ -25,6 +25,7 @@ struct request {
     uint64_t unique;
     uint64_t node;
     struct inode *inode; /* of `node`; NULL if the request is for an open file, or needs none */
+    struct fs_file *borrowed_file; /* for a request without a handle */
     uint32_t opcode;
     uint32_t thread;
     bool drops_setid;
@@ -59,7 +60,9 @@ struct server {
     struct request unmount;        /* the DESTROY that umount waits for */
     struct worker *unmount_worker; /* that must answer it, or NULL */
 
-    bool can_bypass_cache; /* for one open file, without harm to the others */
+    bool can_skip_opendir;
+    atomic_bool skips_opens; /* for good, once the kernel has been told to */
+    bool may_widen_readahead;
     struct peeks peeks;
     struct pruner pruner;
     /* Counts of the WRITEs that carry the kernel's dirty pages. */
@@ -137,9 +140,7 @@ bool protocol_prepare(struct server *server, uint8_t **message, size_t *bytes,
 /* Replies to the current request with 0 or a negative errno. */
 void protocol_answer(struct server *server, int error);
 pid_t protocol_sender(const uint8_t *message);
-/*
- * True if the request would change the volume, and needs no file that is already open for writing.
- */
+/* True if the request would change the volume. */
 bool protocol_begins_change(const uint8_t *message);
 /* The bytes that the request asks for; 0 unless it is a READ or a listing. */
 size_t protocol_reply_bytes(const uint8_t *message);

@@ -49,6 +49,28 @@ static int get_table_block(struct volume *volume, uint32_t ino, bool is_unused,
     return volume_read(volume, volume->groups[group].record.inode_table + index, &type, buffer);
 }
 
+/* The files of one directory are mostly neighbours. What was never used may hold anything. */
+static void fetch_neighbours(struct volume *volume, uint32_t ino)
+{
+    const struct geometry *geometry = &volume->geometry;
+    uint32_t group = group_of_inode(geometry, ino);
+    uint64_t table = volume->groups[group].record.inode_table;
+    uint64_t index = offset_in_table(geometry, ino) >> geometry->block_shift;
+    if (buffer_is_cached(volume->cache, table + index))
+        return;
+    struct group_record record = group_snapshot(volume, group);
+    uint64_t used_blocks =
+        div_round_up((uint64_t)group_inodes_ever_used(geometry, &record) * geometry->inode_bytes,
+                     geometry->block_bytes);
+    uint64_t pblks[MAX_BUFFERS_AHEAD];
+    size_t most = buffers_worth_fetching(volume->cache);
+    size_t count = 0;
+    for (uint64_t next = index - index % most; count < most && next < used_blocks; next++)
+        pblks[count++] = table + next;
+    buffers_fetch(volume->cache, pblks, count,
+                  &(struct buffer_type){.kind = buffer_kind(KIND_INODE_TABLE, group)});
+}
+
 static int open_slot(struct inode *inode, bool is_block_unused, struct inode_slot *slot)
 {
     const struct geometry *geometry = &inode->volume->geometry;
@@ -175,6 +197,8 @@ static void encode_record(const struct inode *inode, struct inode_record record,
 int inode_load(struct inode *inode, enum inode_access access)
 {
     const struct geometry *geometry = &inode->volume->geometry;
+    if (access == INODE_BY_NAME)
+        fetch_neighbours(inode->volume, inode->ino);
     struct inode_slot slot;
     int err = inode_slot_open(inode, &slot);
     if (err)

@@ -6,6 +6,7 @@
 
 /* A map that lacks some blocks is made again no sooner than this. */
 #define PARTIAL_LIFETIME_NS NS_PER_S
+#define RESTART_INTERVAL_NS NS_PER_S
 
 enum {
     /* An inode's slot is one of so many, from its number on. */
@@ -35,6 +36,8 @@ struct publisher {
     unsigned searches;
     size_t next_run; /* runs are handed out in order, and reused all at once */
     size_t live_runs;
+    uint64_t may_restart_at_ns;
+    unsigned evictions;
     bool has_issued; /* since withdraw_all() */
     uint64_t collected[LANE_COUNT_KINDS];
 };
@@ -167,12 +170,18 @@ void publisher_destroy(struct publisher *publisher)
     free(publisher);
 }
 
-/* Starting again costs every client a new ticket, so it must win half of the room. */
+/*
+ * Starting again costs every client a new ticket, so it must win half of the room, or be rare. A
+ * map may well be out of use: a read-only mount hears of no close.
+ */
 static bool make_room(struct publisher *publisher, size_t runs)
 {
     if (publisher->next_run + runs > publisher->max_runs &&
-        publisher->live_runs <= publisher->max_runs / 2)
+        (publisher->live_runs <= publisher->max_runs / 2 ||
+         monotonic_ns() >= publisher->may_restart_at_ns)) {
         end_all_maps(publisher, false);
+        publisher->may_restart_at_ns = monotonic_ns() + RESTART_INTERVAL_NS;
+    }
     return publisher->next_run + runs <= publisher->max_runs;
 }
 
@@ -222,9 +231,14 @@ static int fill_slot(struct publisher *publisher, struct slot *slot, struct fs_f
 static int issue_locked(struct publisher *publisher, struct fs_file *file,
                         struct lane_ticket *ticket)
 {
-    struct slot *slot = find_slot(publisher, fs_inode_number(fs_inode_of(file)));
-    if (!slot)
-        return -EAGAIN;
+    uint32_t ino = fs_inode_number(fs_inode_of(file));
+    struct slot *slot = find_slot(publisher, ino);
+    if (!slot) {
+        slot = &publisher->slots[(ino + publisher->evictions++ % SLOT_CHOICES) % LANE_FILES];
+        if (slot->is_being_filled)
+            return -EAGAIN;
+        end_map(publisher, slot);
+    }
     struct lane_file *map = map_of(publisher, slot);
     bool is_current = map->generation != 0 && monotonic_ns() < map->improves_at_ns;
     int err = is_current ? 0 : fill_slot(publisher, slot, file);

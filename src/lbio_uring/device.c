@@ -11,7 +11,7 @@ struct device *device_create(struct sched *sched, const char *path)
     device->sched = sched;
     device->path = must_strdup(path);
     device->fd = -1;
-    device->lba_bytes = 512;
+    device->lba_bytes = device->physical_sector_bytes = 512;
     device->max_request_bytes = MIB;
     device->max_segments = UINT32_MAX;
     device->max_discard_bytes = MAX_DISCARD_BYTES;

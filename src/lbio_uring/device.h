@@ -51,6 +51,7 @@ struct device {
     char *block_path; /* of the block device that is claimed; NULL for an image */
     uint64_t size_bytes;
     uint32_t lba_bytes;
+    uint32_t physical_sector_bytes; /* to write less, the drive or the host must first read */
     /* Under passthrough these five follow the kernel's settings. */
     _Atomic uint32_t max_request_bytes;
     _Atomic uint32_t max_segments;

@@ -28,6 +28,7 @@ static const char *const BACKEND_NAMES[] = {[BACKEND_AUTO] = "auto",
                                             [BACKEND_URING] = "uring",
                                             [BACKEND_SYNC] = "sync",
                                             NULL};
+static const char *const OPENS_NAMES[] = {[OPENS_AUTO] = "auto", [OPENS_ALWAYS] = "always", NULL};
 static const char *const SWITCH_NAMES[] = {"off", "on", NULL};
 
 /* Common among the callers of fuse2fs: always so here, or of no concern to us. */
@@ -43,6 +44,7 @@ static void parse_tuning(struct option_text *option, struct options *options)
     struct cache_config *cache = &fs->cache;
     options->transport = option_choice(option, "transport", TRANSPORT_NAMES, options->transport);
     options->lane = option_choice(option, "lane", LANE_NAMES, options->lane);
+    options->opens = option_choice(option, "opens", OPENS_NAMES, options->opens);
     options->device.backend =
         option_choice(option, "backend", BACKEND_NAMES, options->device.backend);
     options->sched.poll = option_choice(option, "poll", POLL_NAMES, options->sched.poll);

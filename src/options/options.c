@@ -54,6 +54,7 @@ static const char USAGE[] =
     "  data_err=ignore|abort\n"
     "  data=ordered|journal\n"
     "  errors=remount-ro|continue|panic\n"
+    "  opens=auto|always    with auto, a read-only mount has the kernel open files by itself\n"
     "  transport=auto|dev|uring\n"
     "  backend=auto|nvme|uring|sync\n"
     "  commit_mode=auto|overlap|serial\n"

@@ -24,6 +24,11 @@ enum transport_kind {
     TRANSPORT_URING,
 };
 
+enum opens_mode {
+    OPENS_AUTO, /* a read-only mount has the kernel send none */
+    OPENS_ALWAYS,
+};
+
 struct options {
     char *source;
     char *mountpoint;
@@ -46,6 +51,7 @@ struct options {
     struct fs_config fs;
     enum transport_kind transport;
     enum lane_mode lane;
+    enum opens_mode opens;
     double attr_timeout_s;
     double entry_timeout_s;
     double negative_timeout_s;

@@ -11,7 +11,6 @@
 #include <linux/magic.h>
 #include <sys/file.h>
 #include <sys/ioctl.h>
-#include <sys/utsname.h>
 #include <sys/vfs.h>
 #include <unistd.h>
 
@@ -60,6 +59,7 @@ static int open_image(struct device *device, const struct stat *status,
         kind = BACKEND_SYNC;
     device->size_bytes = status->st_size;
     device->is_image = true;
+    device->physical_sector_bytes = MAX_LBA_BYTES;
     device->is_direct = options->direct_io;
     device->can_discard = true;
     int err = open_for_io(device, device->path, options->direct_io ? O_DIRECT : 0, kind);
@@ -85,6 +85,8 @@ static int measure_block_device(struct device *device, const char *path)
         return log_failure(-EOPNOTSUPP, "%s has %d-byte sectors; use a device with at most %d",
                            path, lba_bytes, MAX_LBA_BYTES);
     device->lba_bytes = lba_bytes;
+    device->physical_sector_bytes =
+        max_u64(sysfs_queue_number(fd, "physical_block_size", 0), lba_bytes);
     device->can_discard = sysfs_queue_number(fd, "discard_max_bytes", 0) > 0;
     return 0;
 }
@@ -165,12 +167,6 @@ static int open_by_type(struct device *device, const struct source_options *opti
     return log_failure(-ENOTBLK,
                        "%s is not an ext4 volume; give an image, a block device or /dev/ngXnY",
                        device->path);
-}
-
-static bool kernel_is_older_than(const char *release)
-{
-    struct utsname system;
-    return uname(&system) == 0 && strverscmp(system.release, release) < 0;
 }
 
 static const char *why_no_iopoll(const struct device *device)

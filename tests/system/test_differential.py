@@ -83,8 +83,18 @@ def data_step(dice):
             with mmap.mmap(fd, 0) as mapping:
                 mapping[offset : offset + length] = data
 
+    def write_only(fd):
+        with opened(f"/proc/self/fd/{fd}", os.O_WRONLY) as other:
+            return os.pwrite(other, data, offset)
+
+    def copy(fd):
+        source = (offset + FILE_BYTES // 2) % FILE_BYTES
+        return os.copy_file_range(fd, fd, length, source, offset)
+
     operations = {
         "write": lambda fd: os.pwrite(fd, data, offset),
+        "write-only": write_only,
+        "copy": copy,
         "read": read,
         "store": store,
         "truncate": lambda fd: os.ftruncate(fd, offset),
@@ -92,7 +102,7 @@ def data_step(dice):
         "fallocate": lambda fd: calls.fallocate(fd, mode, offset, length),
         "fsync": os.fsync,
     }
-    name = dice.choices(list(operations), weights=[8, 8, 2, 1, 2, 2, 1])[0]
+    name = dice.choices(list(operations), weights=[5, 3, 2, 8, 2, 1, 2, 2, 1])[0]
     return f"{name} offset={offset} length={length} mode={mode}", operations[name]
 
 
@@ -112,10 +122,12 @@ def test_the_namespace(lab, root, block, seed):
         tree.assert_same(tree.snapshot(oracle), tree.snapshot(root), "at the end", unrelated)
 
 
-@pytest.mark.parametrize("options", ["cache_size=8M", "writeback_cache", "preload=off,pool=off"])
+@pytest.mark.parametrize(
+    "options", ["cache_size=8M", "writeback_cache", "preload=off,pool=off", "ro"]
+)
 @pytest.mark.parametrize("block_size", [1024, 4096])
 def test_file_data(lab, block_size, options, medium):
-    mount = lab.mount_on(medium, lab.image(block=block_size, garbage=True), options)
+    mount = lab.writable_mount_on(medium, lab.image(block=block_size, garbage=True), options)
     with lab.kernel(lab.image(block=block_size)) as oracle:
         with opened(mount.root / "file") as ours, opened(oracle / "file") as theirs:
             run_in_step(data_step, f"{block_size}{options}", ours, theirs)
@@ -173,10 +185,10 @@ def mapped_step(dice):
 
 
 @pytest.mark.parametrize(
-    ("block_size", "options"), [(4096, ""), (1024, ""), (4096, "writeback_cache")]
+    ("block_size", "options"), [(4096, ""), (1024, ""), (4096, "writeback_cache"), (4096, "ro")]
 )
 def test_shared_mappings(lab, block_size, options):
-    mount = lab.mount(lab.image(block=block_size, garbage=True), options)
+    mount = lab.writable_mount_on("image", lab.image(block=block_size, garbage=True), options)
     with lab.kernel(lab.image(block=block_size)) as oracle:
         with ExitStack() as stack:
             ours, theirs = (

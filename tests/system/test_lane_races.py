@@ -152,7 +152,7 @@ def test_a_daemon_that_ends_gives_its_clients_an_error(lab, medium, number):
 
 
 def test_a_remount_keeps_the_readers_right(lab):
-    mount = cold_mount(lab, "image", "ro")
+    mount = cold_mount(lab, "image", "ro,opens=always")
     with client(mount, *CLIENT, "for_ever") as child:
         for mode in ("rw", "ro", "rw"):
             run("mount", "-i", "-o", f"remount,{mode}", mount.root)

@@ -66,7 +66,9 @@ def program(name):
 
 
 def fresh_mount(lab, block_size, options="kernel"):
-    mount = lab.mount(lab.image(48 * MIB, block=block_size, garbage=True), options)
+    mount = lab.writable_mount_on(
+        "image", lab.image(48 * MIB, block=block_size, garbage=True), options
+    )
     assert os.statvfs(mount.root).f_frsize == block_size
     return mount
 
@@ -127,8 +129,9 @@ def test_a_refused_truncating_open_leaves_a_running_program_whole(lab):
         # Small writes into a large file that is seldom cut short leave hundreds of extents.
         ("kernel,cache_size=8M", 12 * MIB, 16 * KIB, 0.05),
         ("kernel,writeback_cache", MIB, 64 * KIB, 3),
+        ("kernel,ro", MIB, 64 * KIB, 3),
     ],
-    ids=["dense", "sparse", "writeback_cache"],
+    ids=["dense", "sparse", "writeback_cache", "remounted"],
 )
 def test_fsx(lab, block_size, options, length, largest, truncate):
     mount = fresh_mount(lab, block_size, options)

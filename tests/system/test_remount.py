@@ -34,9 +34,8 @@ def image_with_file(lab, **how):
 
 def assert_refused(mount, reason):
     remount(mount, "rw")
-    # So no page can be dirtied through a mapping either.
-    with fails_with(errno.EROFS):
-        os.open(mount.root / "file", os.O_RDWR)
+    with fails_with(errno.EROFS), opened(mount.root / "file", os.O_RDWR) as fd:
+        os.write(fd, b"refused")
     with fails_with(errno.EROFS):
         (mount.root / "new").touch()
     wait_until(lambda: "ro" in mounts()[mount.root]["options"], "the mount to say ro again")

@@ -58,7 +58,7 @@ static void test_the_dirty_limit_follows_the_cache_and_the_drive(void **state)
 
     struct fs_file *bulk = open_file(mounted, "bulk");
     mounted->drive->holds = is_data_write_before_its_time;
-    write_bytes(mounted, bulk, 0, 20 * MIB, FILLER);
+    write_bytes(mounted, bulk, 0, 30 * MIB, FILLER);
     assert_ok(fs_fsync(mounted->fs, bulk, false));
     assert_in_range(flusher_dirty_limit(&mounted->fs->files) * BLOCK, 8 * MIB, 14 * MIB);
 }

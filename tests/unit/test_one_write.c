@@ -159,8 +159,9 @@ static void test_overwrite_commits_only_while_its_block_is_live(void **state)
     expect_one_write(mounted, sync_now(mounted, file, true));
 
     assert_ok(journal_checkpoint(journal_of(mounted)));
+    size_t mark = mounted->drive->count;
     write_bytes(mounted, file, 0, BLOCK, FILLER);
-    size_t mark = sync_now(mounted, file, true);
+    sync_now(mounted, file, true);
     assert_int_equal(mounted->drive->count, mark + 1);
     assert_true(is_data_write(mounted->drive->trace[mark]));
     assert_int_equal(mounted->drive->trace[mark]->op, IO_WRITE_FUA);

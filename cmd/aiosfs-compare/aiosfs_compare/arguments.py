@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
-from .catalogue import DEVICES, SHORT_RUN, WORKLOADS, Workload
+from .catalogue import BLOCK_DEVICES, DEVICES, SHORT_RUN, WORKLOADS, Workload
 from .devices import DEFAULT_VOLUME_BYTES, SMALLEST_VOLUME_BYTES
 from .shell import GIB, MIB
 
@@ -46,15 +46,16 @@ def make_parser() -> Parser:
     choice.add_argument("--list", action="store_true", help="show the workloads and their groups")
 
     add = parser.add_argument_group("where").add_argument
-    add("--device", help="fast or disk, for one scratch device; or a drive, which is overwritten")
+    add("--device", help="fast, disk or image, for one scratch device; or a drive to overwrite")
     add("--erase", metavar="DEVICE", type=Path, help="the drive again, if it holds anything")
-    add("--scratch", metavar="FOLDER", type=Path, help="for the disk device (default /var/tmp)")
+    add("--scratch", metavar="FOLDER", type=Path, help="for disk and image (default /var/tmp)")
     add("--size", type=size, default=DEFAULT_VOLUME_BYTES, help="of the volume (default 2G)")
 
     add = parser.add_argument_group("how").add_argument
     add("--rounds", type=int, help="that count, after a first (default 3; 7 in an ablation)")
     add("--seconds", type=float, default=0.7, help="for a timed measurement (default 0.7)")
     add("--idle", action="store_true", help="let CPUs fall idle, instead of holding them awake")
+    add("--project", metavar="FOLDER", type=Path, help="a git checkout for the build workload")
     add("-o", dest="options", action="append", default=[], help="more mount options for aiosfs")
 
     add = parser.add_argument_group("output").add_argument
@@ -97,7 +98,8 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def make_plan(arguments: argparse.Namespace) -> Plan:
-    plan: Plan = {device: [] for device in ([arguments.device] if arguments.device else DEVICES)}
+    usual = BLOCK_DEVICES if arguments.only else DEVICES
+    plan: Plan = {device: [] for device in ([arguments.device] if arguments.device else usual)}
     for device, chosen in plan.items():
         for workload in WORKLOADS:
             if arguments.only:

@@ -76,8 +76,7 @@ class Bench:
         self.contents = None
         self.device.format(system.features)
         if type(job).populate is not Job.populate:
-            can_use_kernel = os.geteuid() == 0 and not self.device.is_image
-            with self.mounted(EXT4 if can_use_kernel else AIOSFS) as mount:
+            with self.mounted(AIOSFS if self.device.why_no_kernel_mount else EXT4) as mount:
                 job.populate(self.setting)
                 mount.unmount()
         self.contents = (job.dataset, system.features) if job.dataset else None
@@ -86,7 +85,9 @@ class Bench:
         self.prepare_volume(job, system)
         contents, self.contents = self.contents, None
         with self.mounted(system) as mount:
-            before, busy_before = mount.traffic(mount.stats()), busy_seconds()
+            job.warm_up(self.setting)
+            first_stats = mount.stats()
+            before, busy_before = mount.traffic(first_stats), busy_seconds()
             launcher = (self.programs / "aiosfs-run",) if system.takes_lane else ()
             outcome = job.run(replace(self.setting, launcher=launcher))
             ended, busy_after = time.perf_counter(), busy_seconds()
@@ -112,7 +113,8 @@ class Bench:
         if traffic and not job.is_timed_through_unmount:
             figures |= {f"{key}_per_op": n / count for key, n in traffic._asdict().items()}
         if stats:
-            figures["requests_per_op"] = stats["counters"]["fuse_requests"] / count
+            requests = stats["counters"]["fuse_requests"] - first_stats["counters"]["fuse_requests"]
+            figures["requests_per_op"] = requests / count
             if outcome.least_writes:
                 figures["checkpoints"] = stats["counters"]["checkpoints"]
             kind = "fsync_submit" if outcome.least_writes else "read_submit"

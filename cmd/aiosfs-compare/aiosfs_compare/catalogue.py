@@ -5,17 +5,20 @@ from dataclasses import dataclass, replace
 
 from .crowded import SyncBesideBulk
 from .databases import FillSync, OltpInsert, ReadRandom, SqliteCommits
-from .everyday import Creates, GitClone, Rsync, StreamingWrite, Untar
+from .everyday import Creates, GitClone, Rsync, StreamingWrite, Untar, UntarAndRead
+from .existing import Build, CopyFile, Find, GitStatus, Grep, PythonImport
 from .fio import MixedDirect, Read, SyncedWrite
 from .job import Job
 from .shell import KIB, MIB
 from .systems import AIOSFS, EXT4, FAST_COMMIT, FUSE2FS, LANE, System
 from .varmail import Varmail
 
-DEVICES = ("fast", "disk")
+BLOCK_DEVICES = ("fast", "disk")
+DEVICES = (*BLOCK_DEVICES, "image")
 PEERS = (EXT4, AIOSFS, FUSE2FS)
 READ_PEERS = (EXT4, AIOSFS, LANE, FUSE2FS)
 SYNC_PEERS = (EXT4, FAST_COMMIT, AIOSFS, FUSE2FS)
+READ_ONLY_PEERS = tuple(replace(peer, options="ro") for peer in PEERS)
 RING = System("aiosfs ring", "aiosfs", "transport=uring")
 OVERLAP = System("aiosfs overlap", "aiosfs", "commit_mode=overlap")
 DATA_JOURNAL_PEERS = (
@@ -47,10 +50,11 @@ SHORT_RUN = {
     "randread-4k-4t": ("fast",),
     "warmread": ("fast",),
     "seqread": ("disk",),
-    "append-fsync-4k": DEVICES,
+    "append-fsync-4k": BLOCK_DEVICES,
     "overwrite-fdatasync-4k": ("fast",),
-    "seqwrite": ("disk",),
-    "untar": ("fast",),
+    "seqwrite": ("disk", "image"),
+    "untar": ("fast", "image"),
+    "find": ("fast",),
     "creates": ("fast",),
 }
 
@@ -121,10 +125,20 @@ def applications() -> Iterator[Workload]:
 def everyday() -> Iterator[Workload]:
     yield Workload("seqwrite", "everyday", "Sequential write + fsync", StreamingWrite())
     yield Workload("untar", "everyday", "Untar", Untar())
+    yield Workload("untar-read", "everyday", "Untar, and read it back", UntarAndRead())
     yield Workload("git-clone", "everyday", "git clone", GitClone())
     yield Workload("rsync", "everyday", "rsync -a", Rsync())
     yield Workload("creates", "everyday", "Creates in one folder", Creates())
     yield Workload("sqlite", "everyday", "SQLite commits", SqliteCommits(), SYNC_PEERS)
+    yield Workload("cp", "everyday", "cp of a large file within the mount", CopyFile())
+    yield Workload("find", "search", "find, warm", Find())
+    yield Workload("find-cold", "search", "find, cold", Find(is_warm=False))
+    yield Workload("grep", "search", "grep -r, warm", Grep())
+    yield Workload("grep-ro", "search", "grep -r, warm, read-only", Grep(), READ_ONLY_PEERS)
+    yield Workload("grep-cold", "search", "grep -r, cold", Grep(is_warm=False))
+    yield Workload("git-status", "develop", "git status", GitStatus())
+    yield Workload("import", "develop", "Python's import of large packages", PythonImport())
+    yield Workload("build", "develop", "Building a project", Build(), (EXT4, AIOSFS))
 
 
 def one_by_one(*mechanisms: tuple[str, str]) -> tuple[System, ...]:

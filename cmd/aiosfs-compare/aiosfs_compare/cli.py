@@ -90,7 +90,8 @@ class Comparison:
         with self.open_device(name) as device:
             self.report.devices[device.name] = device.description
             self.report.emulated |= device.is_emulated
-            setting = Setting(folder / "mnt", folder, self.arguments.seconds, device.volume_bytes)
+            seconds, project = self.arguments.seconds, self.arguments.project
+            setting = Setting(folder / "mnt", folder, seconds, device.volume_bytes, project=project)
             bench = Bench(device, setting, self.programs, ",".join(self.arguments.options))
             for workload in self.plan[name]:
                 self.try_workload(bench, workload)

@@ -44,6 +44,10 @@ class Device:
     def is_image(self) -> bool:
         return self.path.is_file()
 
+    @property
+    def why_no_kernel_mount(self) -> str | None:
+        return why_no_loop_devices() if self.is_image or os.geteuid() != 0 else None
+
     def format(self, features: str) -> None:
         # Discarding or zeroing would leave holes under a loop device, and flatter later writes.
         run(
@@ -121,13 +125,13 @@ def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
 def scratch_device(name: str, disk_folder: Path, size: int) -> Iterator[Device]:
     parent = Path("/dev/shm") if name == "fast" else disk_folder
     host = run("stat", "--file-system", "--format=%T", parent)
-    if name == "disk" and host == "tmpfs":
+    if name != "fast" and host == "tmpfs":
         raise UnavailableError(f"{parent} is in memory; give --scratch a folder on a disk")
     with ExitStack() as stack:
         image = stack.enter_context(scratch_folder(parent)) / "image"
         write_in_full(image, size)
         place = "a file on tmpfs" if name == "fast" else "a fully written file on disk"
-        if why_no_loop_devices():
+        if name == "image" or why_no_loop_devices():
             yield Device(name, image, f"{place}, used as an image", size)
             return
         direct = "off" if name == "fast" else "on"

@@ -15,6 +15,7 @@ FILES_PER_FOLDER = 16
 CREATES = 50_000
 # A slow peer is stopped after this many times --seconds, and judged on what it had done by then.
 PATIENCE = 3
+GIT = ("env", "GIT_CONFIG_GLOBAL=/dev/null", "GIT_CONFIG_NOSYSTEM=1", "git")
 
 
 def tree_files(setting: Setting) -> int:
@@ -34,6 +35,17 @@ def source_tree(setting: Setting) -> Path:
         size = min(int(dice.lognormvariate(8.3, 1.3)), MIB)
         (folder / f"file{number}.c").write_text(dice.randbytes(size // 2).hex())
     return tree
+
+
+def git_repository(tree: Path) -> Path:
+    repository = tree.with_suffix(".git")
+    if not repository.exists():
+        inside = [*GIT, f"--git-dir={repository}", f"--work-tree={tree}"]
+        run(*GIT, "init", "--bare", repository)
+        run(*inside, "add", "--all")
+        run(*inside, "-c", "user.name=aiosfs-compare", "-c", "user.email=", "commit", "-mTree")
+        run(*inside, "repack", "-ad")
+    return repository
 
 
 class TreeJob(Job):
@@ -66,19 +78,19 @@ class Untar(TreeJob):
         return ["tar", "-xf", archive, "-C", root]
 
 
+class UntarAndRead(Untar):
+    """Every file is read back as soon as all are written."""
+
+    def command(self, tree: Path, root: Path) -> list[Word]:
+        script = '"$@" && tar -c -C "$0" . | wc -c'
+        return ["sh", "-c", script, root, *super().command(tree, root)]
+
+
 class GitClone(TreeJob):
     programs: ClassVar = {"git": "git"}
 
     def command(self, tree: Path, root: Path) -> list[Word]:
-        git: list[Word] = ["env", "GIT_CONFIG_GLOBAL=/dev/null", "GIT_CONFIG_NOSYSTEM=1", "git"]
-        repository = tree.with_suffix(".git")
-        if not repository.exists():
-            inside = [*git, f"--git-dir={repository}", f"--work-tree={tree}"]
-            run(*git, "init", "--bare", repository)
-            run(*inside, "add", "--all")
-            run(*inside, "-c", "user.name=aiosfs-compare", "-c", "user.email=", "commit", "-mTree")
-            run(*inside, "repack", "-ad")
-        return [*git, "clone", "--quiet", "--no-hardlinks", repository, root / "clone"]
+        return [*GIT, "clone", "--quiet", "--no-hardlinks", git_repository(tree), root / "clone"]
 
 
 class Rsync(TreeJob):

@@ -71,6 +71,11 @@ class Read(FioJob):
     def populate(self, setting: Setting) -> None:
         write_file(setting, "large", setting.data_bytes)
 
+    def warm_up(self, setting: Setting) -> None:
+        if self.is_warm:
+            with (setting.root / "large").open("rb") as file:
+                file.read(WARM_BYTES)
+
     def run(self, setting: Setting) -> Outcome:
         share = setting.data_bytes // self.threads // MIB * MIB
         options = [
@@ -82,8 +87,6 @@ class Read(FioJob):
         ]
         if self.is_warm:
             share = min(share, WARM_BYTES)
-            with (setting.root / "large").open("rb") as file:
-                file.read(share)
             options.append("--time_based")
         if self.passes > 1:
             share = min(share, self.repeated_bytes)

@@ -20,6 +20,8 @@ class Setting:
     volume_bytes: int
     # Goes before the command of a job that reads.
     launcher: tuple[Path, ...] = ()
+    # What the build job builds.
+    project: Path | None = None
 
     @property
     def data_bytes(self) -> int:
@@ -55,6 +57,9 @@ class Job(ABC):
 
     def populate(self, setting: Setting) -> None:  # noqa: B027 - most jobs need nothing
         """Runs untimed, on an earlier mount of the same volume."""
+
+    def warm_up(self, setting: Setting) -> None:  # noqa: B027 - most jobs start cold
+        """Runs untimed, on the mount that is measured."""
 
     @abstractmethod
     def run(self, setting: Setting) -> Outcome: ...

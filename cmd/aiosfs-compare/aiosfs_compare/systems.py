@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from .devices import Device, Traffic, why_no_loop_devices
+from .devices import Device, Traffic
 from .shell import CompareError, Process, UnavailableError, require, run, started, uninterrupted
 
 
@@ -46,8 +46,8 @@ def mount_entry(root: Path) -> list[str] | None:
 
 
 def check_available(system: System, device: Device) -> None:
-    if system.kind == "ext4" and (device.is_image or os.geteuid() != 0):
-        raise UnavailableError(why_no_loop_devices() or "kernel mounts need a block device")
+    if system.kind == "ext4" and device.why_no_kernel_mount:
+        raise UnavailableError(device.why_no_kernel_mount)
     if system.kind == "fuse2fs":
         require("fuse2fs", "fuse2fs")
     if system.kind != "ext4" and not os.access("/dev/fuse", os.R_OK | os.W_OK):
@@ -66,11 +66,12 @@ class Mount:
         system, source = self.system, self.device.path
         if system.kind == "ext4":
             # Background zeroing of inode tables would count against the kernel.
-            options = f"noinit_itable,{system.options}"
+            options = f"{'loop,' * self.device.is_image}noinit_itable,{system.options}"
             with uninterrupted():
                 run("mount", "-t", "ext4", "-o", options, source, self.root)
         elif system.kind == "fuse2fs":
-            self.daemon = stack.enter_context(started("fuse2fs", source, self.root, "-f"))
+            extra = ["-o", system.options] if system.options else []
+            self.daemon = stack.enter_context(started("fuse2fs", source, self.root, "-f", *extra))
         else:
             # /dev/fuse is what most machines have, whatever this one offers.
             options = ",".join(filter(None, ["transport=dev", aiosfs_options, system.options]))

@@ -13,6 +13,7 @@ COLUMNS = {
     "p50 µs": "p50_us",
     "p99 µs": "p99_us",
     "CPU µs/op": "cpu_us_per_op",
+    "requests/op": "requests_per_op",
     "daemon MiB": "daemon_memory_mib",
 }
 

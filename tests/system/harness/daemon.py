@@ -99,6 +99,10 @@ class Mount:
         self.unmount()
         self.start()
 
+    def make_writable(self):
+        run("mount", "-i", "-o", "remount,rw", self.root)
+        run(AIOSCTL, "writable", self.root)
+
     def kill(self):
         """Send SIGKILL. The dead mount stays until detach(), so that writers fail on it."""
         assert not self.has_exited(), f"aiosfs had exited with {self.status}: {self.log()}"

@@ -52,6 +52,18 @@ class Lab:
         mount.image = image
         return mount
 
+    def writable_mount_on(self, medium, image, options):
+        """With ro among the options it is remounted, once the kernel has stopped sending OPEN."""
+        if "ro" not in options.split(","):
+            return self.mount_on(medium, image, options)
+        with self.kernel(image) as root:
+            (root / "opened").touch()
+        mount = self.mount_on(medium, image, options)
+        (mount.root / "opened").read_bytes()
+        mount.make_writable()
+        (mount.root / "opened").unlink()
+        return mount
+
     def mount_as_given(self, source, options="", **how):
         mount = Mount(source, self.new_folder(), options, **{"wrapper": self.wrapper, **how})
         self.daemons.append(mount)

@@ -16,6 +16,7 @@ shared_module(
 foreach name : [
   'interrupted_reader',
   'lane_load',
+  'neighbouring_stores',
   'racing_reader',
   'stalled_reader',
   'swapped_reader',

@@ -1,0 +1,82 @@
+"""A listing that the kernel has cached is never shown once it is wrong."""
+
+import ctypes
+import os
+
+import pytest
+
+from harness import calls
+from harness.calls import opened, read_entries
+
+SMALL_BUFFER = 512
+OLD = 1_500_000_000
+
+
+def read_on(fd):
+    while entries := read_entries(fd, SMALL_BUFFER):
+        yield from entries
+
+
+def parent_as_listed(folder):
+    with opened(folder, os.O_RDONLY) as fd:
+        buffer = ctypes.create_string_buffer(4096)
+        assert calls.libc.getdents64(fd, buffer, len(buffer)) == 48
+        assert read_entries(fd, SMALL_BUFFER) == []
+    assert buffer.raw[24 + 19 :].startswith(b"..\0")
+    return int.from_bytes(buffer.raw[24:32], "little")
+
+
+@pytest.mark.parametrize("flags", [0, calls.EXCHANGE])
+def test_a_moved_folder_lists_its_new_parent(root, flags):
+    for name in ("a/one", "b/two"):
+        (root / name).mkdir(parents=True)
+        assert parent_as_listed(root / name) == (root / name).parent.stat().st_ino
+    calls.rename(root / "a/one", root / "b/two", flags)
+    for folder in root.glob("[ab]/*"):
+        assert parent_as_listed(folder) == folder.parent.stat().st_ino
+
+
+@pytest.fixture
+def folder(root):
+    (root / "folder").mkdir()
+    for number in range(400):
+        (root / "folder" / str(number)).touch()
+    return root / "folder"
+
+
+def test_one_reader_does_not_complete_a_stale_listing_under_another(folder):
+    with opened(folder, os.O_RDONLY) as early:
+        early_entries = read_on(early)
+        gone = [next(early_entries) for _ in range(200)][-1][0]
+        (folder / gone).unlink()
+        with opened(folder, os.O_RDONLY) as late:
+            late_entries = read_on(late)
+            names = [next(late_entries)[0]]
+            list(early_entries)
+            names += (name for name, _ in late_entries)
+    assert sorted(names) == sorted({".", "..", *map(str, range(400))} - {gone})
+
+
+def test_a_seek_does_not_land_in_a_stale_listing(folder):
+    with opened(folder, os.O_RDONLY) as fd:
+        entries = list(read_on(fd))
+    (folder / entries.pop()[0]).unlink()
+    with opened(folder, os.O_RDONLY) as fd:
+        os.lseek(fd, entries[9][1], os.SEEK_SET)
+        assert list(read_on(fd)) == entries[10:]
+
+
+def test_a_listing_moves_the_access_time_whenever_that_is_due(folder):
+    os.listdir(folder)
+    os.utime(folder, ns=(OLD, folder.stat().st_mtime_ns))
+    os.listdir(folder)
+    assert folder.stat().st_atime > OLD
+
+
+def test_under_strictatime_every_listing_moves_it(lab):
+    root = lab.mount(lab.image(), "strictatime").root
+    times = set()
+    for _ in range(3):
+        os.listdir(root)
+        times.add(root.stat().st_atime_ns)
+    assert len(times) == 3
