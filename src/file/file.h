@@ -18,6 +18,14 @@ struct file_read {
 int file_read(struct inode *inode, const struct file_read *request);
 /* SEEK_DATA or SEEK_HOLE. A hole that the client may have stored to counts as data. */
 int file_seek(struct inode *inode, const struct client_cache *client, int whence, uint64_t *offset);
+
+struct file_run {
+    bool is_data;
+    uint64_t bytes;
+};
+
+/* Shortens `run->bytes` to a stretch that is all data or all hole, and lies within the file. */
+int file_measure_run(struct inode *inode, uint64_t offset, struct file_run *run);
 /* For directories too. Write errors are left for file_take_write_error(). */
 int file_sync(struct inode *inode, bool data_only);
 

@@ -49,3 +49,19 @@ int file_seek(struct inode *inode, const struct client_cache *client, int whence
     inode_unlock(inode);
     return err;
 }
+
+int file_measure_run(struct inode *inode, uint64_t offset, struct file_run *run)
+{
+    uint32_t shift = inode->volume->geometry.block_shift;
+    inode_lock_shared(inode);
+    *run = (struct file_run){true, min_u64(run->bytes, inode->size - min_u64(inode->size, offset))};
+    int err = 0;
+    if (run->bytes > 0 && !inode_is_inline(inode)) {
+        uint32_t end = min_u64(((offset + run->bytes - 1) >> shift) + 1, LBLK_END);
+        writeback_range_locked(inode, offset >> shift, end);
+        err = classify(inode, (struct span){0}, offset >> shift, &run->is_data, &end);
+        run->bytes = min_u64(run->bytes, ((uint64_t)end << shift) - offset);
+    }
+    inode_unlock(inode);
+    return err;
+}

@@ -1,8 +1,6 @@
 /* copy_file_range(), made of the calls that a program would use, without their round trips. */
 #include "fs/internal.h"
 
-#include <stdio.h>
-
 /* The caller cannot be interrupted meanwhile. */
 #define LONGEST_COPY_NS NS_PER_S
 
@@ -30,16 +28,6 @@ static void advance(struct fs_copy *copy, uint64_t bytes)
     copy->bytes -= bytes;
 }
 
-/* The bytes before the next data or hole, up to `most`. The client has written its pages back. */
-static int measure_run(const struct fs_file *file, uint64_t offset, int whence, uint64_t most,
-                       uint64_t *bytes)
-{
-    uint64_t found = offset;
-    int err = file_seek(file->inode, &(struct client_cache){0}, whence, &found);
-    *bytes = err == -ENXIO ? most : min_u64(found - offset, most);
-    return err == -ENXIO ? 0 : err;
-}
-
 static void fill_buffer(void *context, const struct iovec *pieces, size_t count)
 {
     struct copying *copying = context;
@@ -56,7 +44,6 @@ static int copy_data(struct copying *copying, uint64_t bytes)
     do {
         int err = fs_read(copying->fs, rest->source, rest->source_offset,
                           min_u64(end - rest->source_offset, MAX_READ_BYTES), fill_buffer, copying);
-        /* The source may have shrunk. */
         if (err || copying->buffered_bytes == 0)
             return err ? err : -ENODATA;
         ssize_t written = fs_write(copying->fs, copying->caller, rest->target, rest->target_offset,
@@ -69,17 +56,28 @@ static int copy_data(struct copying *copying, uint64_t bytes)
     return 0;
 }
 
-/* What is preallocated there stays so, unless data comes before it. */
+/* What is preallocated there stays so. */
+static int punch_data(const struct copying *copying, uint64_t offset, uint64_t end)
+{
+    struct fs_file *target = copying->rest.target;
+    struct file_run run;
+    int err;
+    do {
+        run.bytes = end - offset;
+        err = file_measure_run(target->inode, offset, &run);
+        if (!err && run.bytes > 0 && run.is_data)
+            err = fs_fallocate(copying->fs, copying->caller, target,
+                               FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset, run.bytes);
+        offset += run.bytes;
+    } while (!err && run.bytes > 0);
+    return err;
+}
+
 static int copy_hole(struct copying *copying, uint64_t bytes)
 {
     struct fs_copy *rest = &copying->rest;
     struct inode *target = rest->target->inode;
-    uint64_t empty_bytes;
-    int err = measure_run(rest->target, rest->target_offset, SEEK_DATA, bytes, &empty_bytes);
-    if (!err && empty_bytes < bytes)
-        err = fs_fallocate(copying->fs, copying->caller, rest->target,
-                           FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
-                           rest->target_offset + empty_bytes, bytes - empty_bytes);
+    int err = punch_data(copying, rest->target_offset, rest->target_offset + bytes);
     struct stat wanted = {.st_size = (off_t)(rest->target_offset + bytes),
                           .st_mtim.tv_nsec = UTIME_NOW};
     unsigned which = (uint64_t)wanted.st_size > size_of(target) ? SET_SIZE : SET_MTIME;
@@ -90,15 +88,14 @@ static int copy_hole(struct copying *copying, uint64_t bytes)
     return err;
 }
 
+/* -ENODATA if the source has shrunk meanwhile. */
 static int copy_next_run(struct copying *copying)
 {
-    const struct fs_copy *rest = &copying->rest;
-    uint64_t bytes;
-    int err = measure_run(rest->source, rest->source_offset, SEEK_DATA, rest->bytes, &bytes);
-    if (err || bytes > 0)
-        return err ? err : copy_hole(copying, bytes);
-    err = measure_run(rest->source, rest->source_offset, SEEK_HOLE, rest->bytes, &bytes);
-    return err || bytes == 0 ? err : copy_data(copying, bytes);
+    struct file_run run = {.bytes = copying->rest.bytes};
+    int err = file_measure_run(copying->rest.source->inode, copying->rest.source_offset, &run);
+    if (err || run.bytes == 0)
+        return err ? err : -ENODATA;
+    return run.is_data ? copy_data(copying, run.bytes) : copy_hole(copying, run.bytes);
 }
 
 /* Afterwards the client drops whole pages, with whatever has just been stored beside the range. */
@@ -116,8 +113,9 @@ ssize_t fs_copy(struct fs *fs, const struct caller *caller, const struct fs_copy
     struct copying copying = {fs, caller, *copy, monotonic_ns() + LONGEST_COPY_NS, NULL, 0};
     uint64_t size = size_of(copy->source->inode);
     copying.rest.bytes = min_u64(copy->bytes, size - min_u64(size, copy->source_offset));
-    /* A client that owns the times also knows sizes that we do not. */
-    if (fs->config.client_owns_times || could_lose_stores(&copying.rest))
+    /* Only the client knows sizes, if it owns the times; and whether its mount is `sync`. */
+    if (fs->config.client_owns_times || fs->config.syncs_directories ||
+        could_lose_stores(&copying.rest))
         return -EOPNOTSUPP;
 
     copying.buffer = must_alloc(min_u64(copying.rest.bytes, MAX_READ_BYTES));

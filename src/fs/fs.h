@@ -133,10 +133,9 @@ uint32_t fs_inode_generation(const struct inode *inode);
 bool fs_inode_has_writers(const struct inode *inode);
 /* True, once, after a write has cleared its set-id bits. */
 bool fs_take_lost_setid(struct inode *inode);
-/* True, once, after a directory has been listed. */
-bool fs_take_listed(struct inode *dir);
-/* A value for the client to keep, for as long as the inode is in use. It starts at 0. */
+/* Values for the client to keep, for as long as the inode is in use. They start at 0. */
 _Atomic uint32_t *fs_client_tag(struct inode *inode);
+_Atomic uint64_t *fs_client_listing(struct inode *inode);
 
 enum {
     FS_INODE_PARTS = 64

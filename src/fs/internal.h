@@ -20,6 +20,7 @@ struct node {
     struct file_inode file;
     _Atomic uint64_t users;               /* lookups and opens, each of which holds a reference */
     _Atomic uint64_t times_good_until_ns; /* until then a write may keep the times; 0 once shown */
+    _Atomic uint64_t client_listing;
     atomic_uint opens;
     _Atomic uint32_t client_tag;
     _Atomic uint32_t found_in; /* the directory that last led to it, for the log */

@@ -136,10 +136,9 @@ bool fs_take_lost_setid(struct inode *inode)
     return *has_lost && atomic_exchange(has_lost, false);
 }
 
-bool fs_take_listed(struct inode *dir)
+_Atomic uint64_t *fs_client_listing(struct inode *inode)
 {
-    atomic_bool *is_listed = &as_node(dir)->is_listed;
-    return *is_listed && atomic_exchange(is_listed, false);
+    return &as_node(inode)->client_listing;
 }
 
 _Atomic uint32_t *fs_client_tag(struct inode *inode)

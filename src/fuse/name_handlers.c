@@ -127,7 +127,7 @@ static void handle_readlink(fuse_req_t req, fuse_ino_t node)
 
 struct dir_reply {
     fuse_req_t req;
-    struct inode *dir;
+    struct listing_reply listing;
     bool with_attributes;
     char *buffer;
     size_t used;
@@ -146,7 +146,7 @@ static void look_up_item(struct dir_reply *reply, const struct dir_item *item,
 {
     struct fs_entry entry;
     if (name_is_dots(item->name) || fs_has_too_many_inodes(fs_of(reply->req)) ||
-        fs_readdir_entry(reply->dir, item, &entry) != 0)
+        fs_readdir_entry(reply->listing.dir, item, &entry) != 0)
         return;
     *parameters = entry_parameters(reply->req, &entry);
     reply->looked_up = grow_array(reply->looked_up, &reply->looked_up_capacity,
@@ -174,6 +174,7 @@ static bool add_item(void *context, const struct dir_item *item)
         fuse_add_direntry_plus(reply->req, at, room, name, &parameters, next);
     }
     reply->used += needed;
+    listing_add_entry(&reply->listing, item);
     return true;
 }
 
@@ -183,12 +184,13 @@ static void list_directory(fuse_req_t req, fuse_ino_t node, size_t bytes, off_t 
     struct fs *fs = fs_of(req);
     struct dir_reply reply = {
         .req = req,
-        .dir = inode_of(req, node),
+        .listing = listing_begin_reply(inode_of(req, node), cookie),
         .with_attributes = with_attributes,
         .buffer = must_alloc(bytes),
         .capacity = bytes,
     };
-    int err = fs_readdir(fs, reply.dir, cookie, add_item, &reply);
+    int err = fs_readdir(fs, reply.listing.dir, cookie, add_item, &reply);
+    listing_end_reply(server_of(req), &reply.listing, !err && reply.used == 0);
     fs_expect_listings(fs, reply.looked_up, reply.looked_up_count);
     /* What came before an error is sent, and the next request meets the error again. */
     if (err && reply.used == 0)

@@ -72,7 +72,8 @@ static void handle_create(fuse_req_t req, fuse_ino_t parent, const char *name, m
     };
     struct fs_entry entry = {0};
     int err = replacement_create(server, &caller, inode_of(req, parent), &node, &entry);
-    note_change(req, parent);
+    if (node.name)
+        note_change(req, parent);
     if (!err && !server->skips_opens)
         err = open_file(req, entry.inode, info);
     if (err) {
@@ -94,7 +95,11 @@ static void handle_release(fuse_req_t req, fuse_ino_t node, struct fuse_file_inf
 
 static void handle_opendir(fuse_req_t req, fuse_ino_t node UNUSED, struct fuse_file_info *info)
 {
-    if (listings_may_be_cached(server_of(req)))
+    struct server *server = server_of(req);
+    /* A cached listing moves no access time. */
+    if (server->can_skip_opendir && server->options->fs.atime != ATIME_STRICT)
+        server->caches_listings = true;
+    if (server->caches_listings)
         fuse_reply_err(req, ENOSYS);
     else
         fuse_reply_open(req, info);

@@ -61,6 +61,7 @@ struct server {
     struct worker *unmount_worker; /* that must answer it, or NULL */
 
     bool can_skip_opendir;
+    atomic_bool caches_listings;
     atomic_bool skips_opens; /* for good, once the kernel has been told to */
     bool may_widen_readahead;
     struct peeks peeks;

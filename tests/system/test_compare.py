@@ -13,6 +13,7 @@ import pytest
 
 from aiosfs_compare.bench import check_evidence
 from aiosfs_compare.devices import Traffic
+from aiosfs_compare.everyday import git_repository
 from aiosfs_compare.job import Outcome
 from aiosfs_compare.results import Ratio, Sample, ratio_of, verdict_on
 from aiosfs_compare.shell import CompareError
@@ -83,6 +84,7 @@ def test_table_json_and_page_agree(folder):
     [
         "randread-4k-2t seqread warmread reread libaio-32 io_uring-32 overwrite-fdatasync-4k-2t",
         "everyday libaio-mixed-32 varmail-2t fsync-beside-bulk",
+        "search git-status import",
         "readrandom-2t fillsync-2t",
         "oltp-insert-2t",
     ],
@@ -98,6 +100,21 @@ def test_each_kind_of_job_runs(folder, names):
     for each in results:
         for system in ("ext4", "aiosfs"):
             assert rows(each)[system]["figures"]["rate"] > 0
+
+
+def test_an_image_is_compared_with_a_loop_mount_and_a_project_is_built(lab, folder):
+    project = lab.new_folder("project")
+    (project / "meson.build").write_text("project('tiny', 'c')\nexecutable('tiny', 'tiny.c')\n")
+    (project / "tiny.c").write_text("int main(void) { return 0; }\n")
+    git_repository(project).rename(project / ".git")
+    names = "--only=build", "--only=grep-ro"
+    result = compare("--device=image", f"--scratch={folder}", f"--project={project}", *names)
+    search, build = report_in(folder)["results"]
+    assert (search["device"], list(rows(search))) == ("image", PEERS)
+    assert rows(search)["aiosfs"]["figures"]["requests_per_op"] < 0.1
+    assert rows(build)["aiosfs"]["figures"]["requests_per_op"] > 100
+    assert "requests/op" in result.stdout
+    assert_nothing_left(folder)
 
 
 def test_the_studies_switch_what_they_say(folder):

@@ -4,6 +4,7 @@ import errno
 import mmap
 import os
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -122,3 +123,18 @@ def test_inline_and_indirect_files(lab, features):
                 assert copy_all(fd, target, 4 * MIB) == len(contents)
         assert_holds(mount.root / f"{name}-copy", contents)
     lab.verify(mount)
+
+
+def test_a_source_that_shrinks_meanwhile_gives_no_zeros_for_its_data(lab):
+    root = lab.mount_on("device", lab.image()).root
+    expected = (noise(4 * KIB) + bytes(4 * KIB)) * 1500
+    with opened(root / "source") as source, ThreadPoolExecutor() as pool:
+        for offset in range(0, len(expected), 8 * KIB):
+            os.pwrite(source, noise(4 * KIB), offset)
+        with opened(root / "target", os.O_WRONLY | os.O_CREAT) as target:
+            free = os.statvfs(root).f_bfree
+            copying = pool.submit(os.copy_file_range, source, target, len(expected))
+            while os.statvfs(root).f_bfree > free - 10 and not copying.done():
+                pass
+            os.ftruncate(source, 0)
+            assert_holds(root / "target", expected[: copying.result()])

@@ -1,7 +1,9 @@
 """A listing that the kernel has cached is never shown once it is wrong."""
 
 import ctypes
+import mmap
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -80,3 +82,41 @@ def test_under_strictatime_every_listing_moves_it(lab):
         os.listdir(root)
         times.add(root.stat().st_atime_ns)
     assert len(times) == 3
+
+
+@pytest.mark.parametrize("left", [125, 126, 127, 254])
+def test_a_reader_goes_on_after_its_place_has_left_the_cache(root, left):
+    """With the dots, 126 or 254 short names fill whole pages of it."""
+    folder = root / "folder"
+    folder.mkdir()
+    for number in range(left + 5):
+        (folder / str(number)).touch()
+    os.listdir(folder)
+    with opened(folder, os.O_RDONLY) as fd:
+        for name, _ in read_entries(fd, 7 * 24)[2:]:
+            (folder / name).unlink()
+        expected = os.listdir(folder)
+        assert len(expected) == left
+        assert [name for name, _ in read_on(fd)] == expected
+
+
+def test_a_temporary_file_beside_a_listing_that_faults_on_the_mount(root, folder):
+    """The kernel does not lock the folder for it, and the listing holds a page of the cache."""
+    (root / "buffer").write_bytes(bytes(mmap.PAGESIZE))
+    with opened(root / "buffer") as backing, ThreadPoolExecutor() as pool:
+
+        def list_into_new_mappings():
+            for _ in range(300):
+                os.listdir(folder)
+                os.posix_fadvise(backing, 0, 0, os.POSIX_FADV_DONTNEED)
+                with (
+                    opened(folder, os.O_RDONLY) as fd,
+                    mmap.mmap(backing, 0, mmap.MAP_PRIVATE) as to,
+                ):
+                    address = ctypes.c_long(ctypes.addressof(ctypes.c_char.from_buffer(to)))
+                    assert calls.libc.getdents64(fd, address, len(to)) > 0
+
+        lister = pool.submit(list_into_new_mappings)
+        while not lister.done():
+            os.close(os.open(folder, os.O_TMPFILE | os.O_WRONLY))
+        lister.result()

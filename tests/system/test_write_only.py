@@ -1,5 +1,6 @@
 """Writes through a write-only descriptor pass the kernel's cache by, and leave it true."""
 
+import itertools
 import mmap
 import os
 import struct
@@ -27,7 +28,7 @@ def test_cached_and_mapped_pages_follow_a_write(root):
 
 
 def test_a_write_and_a_store_to_one_page_both_stay(root):
-    run(PROGRAMS / "neighbouring_stores", root / "file", 20_000)
+    run(PROGRAMS / "neighbouring_stores", root / "file", 2)
 
 
 def test_stores_stay_after_the_page_was_written_whole(root):
@@ -55,17 +56,27 @@ def test_a_write_takes_privileges_away(root, how):
     assert (calls.permissions(path), os.listxattr(path)) == (0o777, [])
 
 
-@pytest.mark.parametrize("how", ["O_SYNC", "O_DSYNC", "RWF_DSYNC", "copy"])
-def test_a_synchronous_write_survives_a_kill(lab, how):
-    mount = lab.mount_on("device", lab.image(), "commit=600")
+@pytest.mark.parametrize(
+    ("how", "why"),
+    [
+        *itertools.product(["write", "copy"], ["O_SYNC", "O_DSYNC", "mount", "remount", "chattr"]),
+        ("write", "RWF_DSYNC"),
+    ],
+)
+def test_a_synchronous_write_survives_a_kill(lab, how, why):
+    mount = lab.mount_on("device", lab.image(), "commit=600" + ",sync" * (why == "mount"))
+    if why == "remount":
+        run("mount", "-i", "-o", "remount,sync", mount.root)
     (mount.root / "source").write_bytes(noise(5000))
-    flags = WRITE_ONLY | {"O_DSYNC": os.O_DSYNC, "RWF_DSYNC": 0}.get(how, os.O_SYNC)
+    flags = WRITE_ONLY | {"O_DSYNC": os.O_DSYNC, "O_SYNC": os.O_SYNC}.get(why, 0)
     with calls.opened_across_crash(mount.root / "file", flags) as fd:
+        if why == "chattr":
+            run("chattr", "+S", mount.root / "file")
         if how == "copy":
             with opened(mount.root / "source") as source:
                 os.copy_file_range(source, fd, MIB)
         else:
-            os.pwritev(fd, [noise(5000)], 0, os.RWF_DSYNC * (how == "RWF_DSYNC"))
+            os.pwritev(fd, [noise(5000)], 0, os.RWF_DSYNC * (why == "RWF_DSYNC"))
         mount.crash()
     with lab.kernel(mount.image.copy("crashed")) as stored:
         assert_holds(stored / "file", noise(5000))

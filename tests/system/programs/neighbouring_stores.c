@@ -1,5 +1,5 @@
 /*
- * neighbouring_stores FILE WRITES: writes a counter to FILE through a write-only descriptor, while
+ * neighbouring_stores FILE SECONDS: writes a counter to FILE through a write-only descriptor, while
  * a thread stores its own to a mapping of the same page. It fails if either ever loses a value.
  */
 #include <fcntl.h>
@@ -8,6 +8,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <time.h>
 #include <unistd.h>
 
 enum {
@@ -42,7 +43,8 @@ int main(int argc, char **argv)
     words = mmap(NULL, getpagesize(), PROT_READ | PROT_WRITE, MAP_SHARED, open(argv[1], O_RDWR), 0);
     if (words == MAP_FAILED || pthread_create(&(pthread_t){0}, NULL, store_for_ever, NULL) != 0)
         return 2;
-    for (uint64_t value = 1; value <= strtoull(argv[2], NULL, 10); value++) {
+    time_t end = time(NULL) + strtol(argv[2], NULL, 10);
+    for (uint64_t value = 1; time(NULL) < end; value++) {
         if (pwrite(fd, &value, sizeof(value), WRITTEN_WORD * sizeof(value)) != sizeof(value))
             return 2;
         must_hold(WRITTEN_WORD, value);
