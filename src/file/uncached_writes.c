@@ -50,13 +50,13 @@ static void add_locked(struct uncached_writes *shard, struct entry added)
         }
     }
     *(place ? place : &shard->entries[shard->next_victim++ % ENTRIES]) = added;
+    shard->is_used = true;
 }
 
 void uncached_writes_add(struct inode *inode, uint64_t offset, uint64_t bytes)
 {
     struct uncached_writes *shard = shard_of(inode);
     pthread_mutex_lock(&shard->mutex);
-    shard->is_used = true;
     add_locked(shard, (struct entry){inode->ino, offset, offset + bytes});
     pthread_mutex_unlock(&shard->mutex);
 }
