@@ -19,6 +19,10 @@ int dir_find(struct inode *dir, struct name name, struct dir_spot *spot)
     ASSERT_INODE_LOCKED(dir);
     *spot = (struct dir_spot){.dir = dir};
     bool is_parent = name_equals(name, name_of(".."));
+    if (!is_parent && has_flags(dir, EXT4_ENCRYPT_FL))
+        return dir_find_locked(dir, name, spot);
+    if (!dir_accepts_name(dir, name))
+        return -EINVAL;
     if (!dir_is_indexed(dir)) {
         int err = find_linear(dir, name, spot);
         return err == -ENOENT && is_parent ? inode_damaged(dir, "it has no \"..\"") : err;
@@ -40,8 +44,6 @@ void dir_spot_release(struct dir_spot *spot)
 
 int dir_lookup(struct inode *dir, struct name name, uint32_t *ino)
 {
-    if ((dir->record.flags & EXT4_ENCRYPT_FL) && !name_is_dots(name))
-        return dir_look_up_locked(dir, name, ino);
     struct dir_spot spot;
     int err = dir_find(dir, name, &spot);
     if (!err)

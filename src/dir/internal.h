@@ -9,6 +9,7 @@
 uint8_t dir_entry_type(const struct inode *dir, mode_t mode);
 struct name_hash dir_hash(const struct inode *dir, uint8_t version, struct name name);
 struct name_hash dir_entry_hash(const struct inode *dir, uint8_t version, const dir_entry *entry);
+bool dir_accepts_name(const struct inode *dir, struct name name);
 /* NULL if the leaf lacks the name. */
 dir_entry *dir_match(const struct inode *dir, struct page *leaf, struct name name);
 
@@ -18,7 +19,7 @@ int dir_read_inline(struct inode *dir, struct page **leaf);
 int dir_edit_inline(struct handle *handle, struct inode *dir, const dir_entry *wanted);
 
 /* list.c: finds a name as dir_list() shows it. */
-int dir_look_up_locked(struct inode *dir, struct name shown, uint32_t *ino);
+int dir_find_locked(struct inode *dir, struct name shown, struct dir_spot *spot);
 
 /* blocks.c */
 struct block_format dir_block_format(const struct inode *dir);

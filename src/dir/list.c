@@ -25,7 +25,8 @@ enum {
 
 struct placed_entry {
     struct dir_place place;
-    const dir_entry *entry;
+    struct page *leaf;
+    dir_entry *entry;
 };
 
 struct listing {
@@ -35,6 +36,7 @@ struct listing {
     dir_visitor *visit;
     void *context;
     bool is_stopped;
+    struct dir_spot *stop; /* if not NULL, takes the entry at which `visit` stops */
 
     /* One leaf's entries, or those of several that share a bucket. */
     struct page **leaves;
@@ -66,16 +68,21 @@ static void offer(struct listing *listing, const struct dir_item *item)
     listing->is_stopped = listing->is_stopped || !listing->visit(listing->context, item);
 }
 
-static void offer_entry(struct listing *listing, const dir_entry *entry, struct name_hash hash,
+static void offer_entry(struct listing *listing, const struct placed_entry *placed,
                         uint64_t next_cookie)
 {
     const struct inode *dir = listing->dir;
+    dir_entry *entry = placed->entry;
     struct name name = dir_entry_name(entry);
     char text[EXT2_NAME_LEN];
     if (dir->record.flags & EXT4_ENCRYPT_FL)
-        name = locked_name_encode(name, hash, text);
+        name = locked_name_encode(name, placed->place.hash, text);
     mode_t type = dir->volume->geometry.has_file_types ? dir_mode_of_type(entry->file_type) : 0;
     offer(listing, &(struct dir_item){name, entry->inode, type, next_cookie});
+    if (listing->is_stopped && listing->stop && !listing->stop->buffer) {
+        page_hold(placed->leaf);
+        *listing->stop = (struct dir_spot){listing->dir, placed->leaf, entry};
+    }
 }
 
 /* Takes over the reference to the leaf. */
@@ -92,7 +99,7 @@ static void gather(struct listing *listing, struct page *leaf, uint8_t hash_vers
             continue;
         listing->entries = grow_array(listing->entries, &listing->capacity, listing->count + 1,
                                       sizeof(*listing->entries));
-        listing->entries[listing->count++] = (struct placed_entry){place, entry};
+        listing->entries[listing->count++] = (struct placed_entry){place, leaf, entry};
         listing->highest_bucket = max_u64(listing->highest_bucket, bucket_of(place.hash.major));
     }
 }
@@ -119,7 +126,7 @@ static void offer_gathered(struct listing *listing)
         qsort(listing->entries, listing->count, sizeof(*listing->entries), compare_entries);
     for (size_t i = 0; i < listing->count && !listing->is_stopped; i++) {
         const struct placed_entry *placed = &listing->entries[i];
-        offer_entry(listing, placed->entry, placed->place.hash, cookie_after(listing, placed));
+        offer_entry(listing, placed, cookie_after(listing, placed));
     }
     pages_put(listing->dir->volume->cache, listing->leaves, listing->leaf_count);
     listing->leaf_count = listing->count = listing->highest_bucket = 0;
@@ -252,7 +259,8 @@ static int list_by_offset(struct listing listing, uint64_t cookie)
         for (dir_entry *entry = NULL; (entry = dir_leaf_next(&format, leaf->data, entry));) {
             uint64_t position = base + ((uint8_t *)entry - leaf->data) / OFFSET_UNIT_BYTES;
             if (position >= cookie && !name_is_dots(dir_entry_name(entry)))
-                offer_entry(&listing, entry, (struct name_hash){0}, position + 1);
+                offer_entry(&listing, &(struct placed_entry){.leaf = leaf, .entry = entry},
+                            position + 1);
         }
         page_put(listing.dir->volume->cache, leaf);
     }
@@ -280,38 +288,38 @@ int dir_list(struct inode *dir, struct bookmarks *bookmarks, uint64_t cookie, di
 }
 
 /* Leaves out the names of a lower hash, where that saves anything. */
-static int visit_from(struct inode *dir, uint32_t major, dir_visitor *visit, void *context)
+static int visit_from(struct listing listing, uint32_t major)
 {
-    struct listing listing = {.dir = dir, .visit = visit, .context = context};
-    return is_listed_by_hash(dir) ? list_by_hash(listing, start_of_major(major))
-                                  : list_by_offset(listing, COOKIE_FIRST_NAME);
+    return is_listed_by_hash(listing.dir) ? list_by_hash(listing, start_of_major(major))
+                                          : list_by_offset(listing, COOKIE_FIRST_NAME);
 }
 
 int dir_visit_names(struct inode *dir, dir_visitor *visit, void *context)
 {
-    return visit_from(dir, 0, visit, context);
+    return visit_from((struct listing){.dir = dir, .visit = visit, .context = context}, 0);
 }
 
 struct locked_search {
     struct name shown;
     uint32_t major;
-    uint32_t ino;
+    bool is_found;
 };
 
 static bool match_shown(void *context, const struct dir_item *item)
 {
     struct locked_search *search = context;
-    if (name_equals(item->name, search->shown))
-        search->ino = item->ino;
-    return search->ino == 0 && locked_name_major(item->name) <= search->major;
+    search->is_found = name_equals(item->name, search->shown);
+    return !search->is_found && locked_name_major(item->name) <= search->major;
 }
 
-int dir_look_up_locked(struct inode *dir, struct name shown, uint32_t *ino)
+int dir_find_locked(struct inode *dir, struct name shown, struct dir_spot *spot)
 {
-    struct locked_search search = {shown, locked_name_major(shown), 0};
-    int err = visit_from(dir, search.major & ~(uint32_t)HASH_CONTINUES, match_shown, &search);
-    *ino = search.ino;
-    return err || search.ino ? err : -ENOENT;
+    struct locked_search search = {shown, locked_name_major(shown), false};
+    struct listing listing = {.dir = dir, .visit = match_shown, .context = &search, .stop = spot};
+    int err = visit_from(listing, search.major & ~(uint32_t)HASH_CONTINUES);
+    if (err || !search.is_found)
+        dir_spot_release(spot);
+    return err || search.is_found ? err : -ENOENT;
 }
 
 static bool note_any(void *context, const struct dir_item *item UNUSED)

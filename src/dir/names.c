@@ -25,14 +25,21 @@ struct name_hash dir_entry_hash(const struct inode *dir, uint8_t version, const 
     return stored ? (struct name_hash){stored[0], stored[1]} : (struct name_hash){0};
 }
 
+bool dir_accepts_name(const struct inode *dir, struct name name)
+{
+    return !folds_case(dir) || !dir->volume->geometry.folds_only_utf8 || name_is_unicode(name);
+}
+
 dir_entry *dir_match(const struct inode *dir, struct page *leaf, struct name name)
 {
     struct block_format format = dir_block_format(dir);
     dir_entry *entry = dir_leaf_find(&format, leaf->data, name);
-    if (entry || !folds_case(dir))
+    /* A name can fold to dots, since folding drops some characters. */
+    if (entry || !folds_case(dir) || name_is_dots(name))
         return entry;
     while ((entry = dir_leaf_next(&format, leaf->data, entry)))
-        if (name_equals_but_for_case(dir_entry_name(entry), name))
+        if (!name_is_dots(dir_entry_name(entry)) &&
+            name_equals_but_for_case(dir_entry_name(entry), name))
             break;
     return entry;
 }

@@ -5,6 +5,8 @@
 #include "file/flusher.h"
 #include "file/range_lock.h"
 
+struct verity_tree;
+
 struct file_read {
     uint64_t offset;
     size_t bytes;
@@ -12,6 +14,7 @@ struct file_read {
     void *context;
     struct client_cache *client; /* the cache that will keep the bytes, or NULL */
     uint8_t *direct_buffer;      /* for O_DIRECT, or NULL: page-aligned, with room for `bytes` */
+    const struct verity_tree *verity; /* what the bytes must match, or NULL */
 };
 
 /* These take their locks themselves. */

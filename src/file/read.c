@@ -8,6 +8,7 @@
 #include "base/counters.h"
 #include "file/file.h"
 #include "file/uncached_writes.h"
+#include "file/verity.h"
 #include "inode/inline.h"
 
 enum {
@@ -166,6 +167,16 @@ static uint8_t *data_of(const struct read *read, size_t i)
     return read->pblks[i] ? read->direct_buffer + i * read->cache->page_bytes : zeros;
 }
 
+static int verify(const struct read *read, const struct verity_tree *tree)
+{
+    struct verity_walk walk = {.inode = read->inode, .tree = tree};
+    int err = 0;
+    for (size_t i = 0; !err && i < read->count; i++)
+        err = verity_check_block(&walk, read->first + i, data_of(read, i));
+    verity_end_walk(&walk);
+    return err;
+}
+
 static void deliver(const struct read *read, const struct file_read *request, size_t bytes)
 {
     struct iovec pieces[MAX_READ_PAGES];
@@ -237,6 +248,8 @@ static int read_range(struct inode *inode, const struct file_read *request)
     if ((offset | request->bytes) % geometry->block_bytes == 0)
         read.direct_buffer = request->direct_buffer;
     int err = gather_pages(&read);
+    if (!err && request->verity)
+        err = verify(&read, request->verity);
     if (!err && request->client)
         note_client_pages(&read, request, bytes);
     if (!err && is_inline)

@@ -89,8 +89,10 @@ static int shrink(struct inode *inode, uint64_t size)
 {
     uint32_t block_bytes = inode->volume->geometry.block_bytes;
     uint32_t next = div_round_up(size, block_bytes);
+    /* An orphan may be encrypted. Zeros in its last block would garble the bytes before them. */
+    uint64_t tail_end = has_flags(inode, EXT4_ENCRYPT_FL) ? size : (uint64_t)next * block_bytes;
     bool tail_is_stale;
-    int err = file_zero_within_block(inode, size, (uint64_t)next * block_bytes, &tail_is_stale);
+    int err = file_zero_within_block(inode, size, tail_end, &tail_is_stale);
     if (err)
         return err;
     writeback_cancel(inode, next, LBLK_END);

@@ -17,6 +17,13 @@ static const struct ext2fs_nls_table *unicode(void)
     return ext2fs_load_nls_table(EXT4_ENC_UTF8_12_1);
 }
 
+bool name_is_unicode(struct name name)
+{
+    /* The test that decides whether a name is hashed as it is. */
+    const uint8_t *bytes = (const uint8_t *)name.text;
+    return ext2fs_casefold_cmp(unicode(), bytes, name.length, bytes, name.length) == 0;
+}
+
 bool name_equals_but_for_case(struct name a, struct name b)
 {
     return name_equals(a, b) || ext2fs_casefold_cmp(unicode(), (const uint8_t *)a.text, a.length,

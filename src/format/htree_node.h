@@ -17,6 +17,7 @@ struct name_hash {
 
 struct name_hash hash_name(const struct geometry *geometry, uint8_t version, bool folds_case,
                            struct name name);
+bool name_is_unicode(struct name name);
 bool name_equals_but_for_case(struct name a, struct name b);
 
 /* The table in an index block. Entry 0 has no hash: its place holds the limit and the count. */

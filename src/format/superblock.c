@@ -69,7 +69,8 @@ static uint32_t foreign_inode_flags(const struct ext2_super_block *super)
     return (lacking & EXT4_FEATURE_INCOMPAT_INLINE_DATA ? EXT4_INLINE_DATA_FL : 0) |
            (lacking & EXT4_FEATURE_INCOMPAT_ENCRYPT ? EXT4_ENCRYPT_FL : 0) |
            (lacking & EXT4_FEATURE_INCOMPAT_CASEFOLD ? EXT4_CASEFOLD_FL : 0) |
-           (lacking & EXT4_FEATURE_INCOMPAT_EA_INODE ? EXT4_EA_INODE_FL : 0);
+           (lacking & EXT4_FEATURE_INCOMPAT_EA_INODE ? EXT4_EA_INODE_FL : 0) |
+           (~super->s_feature_ro_compat & EXT4_FEATURE_RO_COMPAT_VERITY ? EXT4_VERITY_FL : 0);
 }
 
 static void parse_features(const struct ext2_super_block *super, struct geometry *geometry)
@@ -84,6 +85,8 @@ static void parse_features(const struct ext2_super_block *super, struct geometry
     geometry->has_sparse_super2 = super->s_feature_compat & EXT4_FEATURE_COMPAT_SPARSE_SUPER2;
     geometry->has_large_dir = super->s_feature_incompat & EXT4_FEATURE_INCOMPAT_LARGEDIR;
     geometry->has_xattr_inodes = super->s_feature_incompat & EXT4_FEATURE_INCOMPAT_EA_INODE;
+    geometry->has_casefold = super->s_feature_incompat & EXT4_FEATURE_INCOMPAT_CASEFOLD;
+    geometry->folds_only_utf8 = super->s_encoding_flags & EXT4_ENC_STRICT_MODE_FL;
     geometry->foreign_inode_flags = foreign_inode_flags(super);
     geometry->has_64bit = super->s_feature_incompat & EXT4_FEATURE_INCOMPAT_64BIT;
     geometry->has_sparse_super = super->s_feature_ro_compat & EXT2_FEATURE_RO_COMPAT_SPARSE_SUPER;

@@ -53,6 +53,8 @@ struct geometry {
     bool has_large_dir;
     bool has_huge_file;
     bool has_xattr_inodes;
+    bool has_casefold;
+    bool folds_only_utf8;         /* strict mode: where case is folded, other names are invalid */
     uint32_t foreign_inode_flags; /* of features that the volume lacks */
 };
 

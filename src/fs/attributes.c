@@ -183,6 +183,10 @@ static int check_setattr(const struct inode *inode, unsigned which, const struct
         return 0;
     if (S_ISDIR(inode->type))
         return -EISDIR;
+    if (has_flags(inode, EXT4_ENCRYPT_FL))
+        return -ENOKEY;
+    if (file_has_verity(inode))
+        return -EPERM;
     return S_ISREG(inode->type) && wanted->st_size >= 0 ? 0 : -EINVAL;
 }
 

@@ -132,7 +132,7 @@ int fs_find_layout(struct fs *fs, struct fs_file *file, struct fs_bypass *bypass
     struct inode *inode = file->inode;
     fs->bypass.hooks = bypass;
     as_node(inode)->is_bypassed = true;
-    if (as_file(inode)->writers > 0 || !can_open_source(fs))
+    if (as_file(inode)->writers > 0 || file->verity || !can_open_source(fs))
         return -EAGAIN;
     layout->block_shift = fs->volume.geometry.block_shift;
     uint64_t deadline_ns = monotonic_ns() + SEARCH_NS;

@@ -8,7 +8,7 @@ static uint32_t inherited_flags(const struct inode *dir, mode_t mode)
         mask |= EXT2_SECRM_FL | EXT2_UNRM_FL | EXT2_COMPR_FL | EXT2_SYNC_FL | EXT2_NOCOMPR_FL |
                 EXT3_JOURNAL_DATA_FL | EXT2_NOTAIL_FL;
     if (S_ISDIR(mode))
-        mask |= EXT2_DIRSYNC_FL;
+        mask |= EXT2_DIRSYNC_FL | EXT4_CASEFOLD_FL;
     return dir->record.flags & mask;
 }
 

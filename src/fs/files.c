@@ -12,6 +12,8 @@ static int check_open(const struct fs *fs, const struct inode *inode, int flags,
     /* The create that came before may have met damage, and still have made the file. */
     if (fs_is_read_only(fs) && !(flags & O_CREAT))
         return -EROFS;
+    if (file_has_verity(inode))
+        return -EPERM;
     bool only_appends = flags & O_APPEND;
     return has_flags(inode, EXT2_IMMUTABLE_FL | (only_appends ? 0 : EXT2_APPEND_FL)) ? -EPERM : 0;
 }
@@ -27,7 +29,11 @@ int fs_open(struct fs *fs, struct inode *inode, int flags, struct fs_file **file
     inode_lock_shared(inode);
     int err = check_open(fs, inode, flags, can_write);
     bool is_guarded = can_write && has_flags(inode, EXT2_APPEND_FL);
+    bool has_verity = file_has_verity(inode);
     inode_unlock(inode);
+    struct verity_tree *verity = NULL;
+    if (!err && has_verity)
+        err = verity_open(inode, &verity);
     if (err)
         return err;
     if (as_node(inode)->opens++ == 0 && fs->config.preload)
@@ -46,6 +52,7 @@ int fs_open(struct fs *fs, struct inode *inode, int flags, struct fs_file **file
         .was_opened_to_append = flags & O_APPEND,
         .is_guarded = is_guarded,
         .sync_flags = flags & O_SYNC,
+        .verity = verity,
         .error_cursor = file_write_error_cursor(inode),
     };
     struct open_files *open_files = open_files_of(fs, inode);
@@ -83,6 +90,7 @@ void fs_close(struct fs *fs, struct fs_file *file)
         bypass_withdraw(fs, inode);
         map_close(&inode->map);
     }
+    free(file->verity);
     free(file);
     fs_forget(fs, inode, 1);
 }
@@ -110,20 +118,23 @@ static int read_file(struct fs *fs, struct fs_file *file, const struct file_read
 int fs_read(struct fs *fs, struct fs_file *file, uint64_t offset, size_t bytes, read_sink *sink,
             void *context)
 {
-    return read_file(fs, file, &(struct file_read){offset, bytes, sink, context, NULL, NULL});
+    return read_file(fs, file,
+                     &(struct file_read){offset, bytes, sink, context, NULL, NULL, file->verity});
 }
 
 int fs_read_direct(struct fs *fs, struct fs_file *file, uint64_t offset, size_t bytes, void *buffer,
                    read_sink *sink, void *context)
 {
-    return read_file(fs, file, &(struct file_read){offset, bytes, sink, context, NULL, buffer});
+    return read_file(fs, file,
+                     &(struct file_read){offset, bytes, sink, context, NULL, buffer, file->verity});
 }
 
 int fs_read_pages(struct fs *fs, struct fs_file *file, uint64_t offset, size_t bytes,
                   read_sink *sink, void *context)
 {
     struct client_cache *client = &as_node(file->inode)->client_cache;
-    return read_file(fs, file, &(struct file_read){offset, bytes, sink, context, client, NULL});
+    return read_file(fs, file,
+                     &(struct file_read){offset, bytes, sink, context, client, NULL, file->verity});
 }
 
 int fs_seek(struct fs *fs, struct fs_file *file, int whence, uint64_t *offset)

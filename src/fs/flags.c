@@ -2,32 +2,38 @@
 #include "fs/internal.h"
 
 #define PROTECTING_FLAGS (EXT2_IMMUTABLE_FL | EXT2_APPEND_FL)
-#define DIRECTORY_FLAGS (EXT2_DIRSYNC_FL | EXT2_TOPDIR_FL)
-/* Those from TOPDIR on are only stored, for backup tools and for the kernel. */
+#define VISIBLE_FLAGS (EXT2_FL_USER_VISIBLE | EXT4_VERITY_FL)
+#define DIRECTORY_FLAGS (EXT2_DIRSYNC_FL | EXT2_TOPDIR_FL | EXT4_CASEFOLD_FL)
+/* TOPDIR, and those from NODUMP on, are only stored, for backup tools and for the kernel. */
 #define SETTABLE_FLAGS                                                                             \
-    (PROTECTING_FLAGS | EXT2_SYNC_FL | EXT2_NOATIME_FL | EXT2_DIRSYNC_FL | EXT2_TOPDIR_FL |        \
-     EXT2_NODUMP_FL | EXT2_SECRM_FL | EXT2_UNRM_FL | EXT2_COMPR_FL | EXT2_NOTAIL_FL)
+    (PROTECTING_FLAGS | EXT2_SYNC_FL | EXT2_NOATIME_FL | DIRECTORY_FLAGS | EXT2_NODUMP_FL |        \
+     EXT2_SECRM_FL | EXT2_UNRM_FL | EXT2_COMPR_FL | EXT2_NOTAIL_FL)
 /* As in ext4, a request to change these is ignored, since chattr = drops them. */
-#define IGNORED_FLAGS (EXT2_INDEX_FL | EXT4_EXTENTS_FL | EXT4_INLINE_DATA_FL)
+#define IGNORED_FLAGS                                                                              \
+    (EXT2_INDEX_FL | EXT4_EXTENTS_FL | EXT4_INLINE_DATA_FL | EXT4_ENCRYPT_FL | EXT4_VERITY_FL)
 
 uint32_t fs_get_flags(struct inode *inode)
 {
     inode_lock_shared(inode);
-    uint32_t flags = inode->record.flags & EXT2_FL_USER_VISIBLE;
+    uint32_t flags = inode->record.flags & VISIBLE_FLAGS;
     inode_unlock(inode);
     return flags;
 }
 
-static int check_change(const struct caller *caller, const struct inode *inode, uint32_t flags)
+static int check_change(const struct caller *caller, struct inode *inode, uint32_t flags)
 {
-    uint32_t changed = (flags ^ (inode->record.flags & EXT2_FL_USER_VISIBLE)) & ~IGNORED_FLAGS;
+    uint32_t changed = (flags ^ (inode->record.flags & VISIBLE_FLAGS)) & ~IGNORED_FLAGS;
     if (!caller_is_root(caller) &&
         (caller->uid != inode->record.uid || (changed & PROTECTING_FLAGS)))
         return -EPERM;
     if ((changed & ~SETTABLE_FLAGS) || ((flags & DIRECTORY_FLAGS) && !S_ISDIR(inode->type)))
         return -EOPNOTSUPP;
     bool stays_immutable = has_flags(inode, flags & EXT2_IMMUTABLE_FL);
-    return changed && stays_immutable ? -EPERM : 0;
+    if (changed && stays_immutable)
+        return -EPERM;
+    if (!(changed & EXT4_CASEFOLD_FL))
+        return 0;
+    return inode->volume->geometry.has_casefold ? dir_check_empty(inode) : -EOPNOTSUPP;
 }
 
 int fs_set_flags(struct fs *fs, const struct caller *caller, struct inode *inode, uint32_t flags)

@@ -172,6 +172,15 @@ struct rename {
 };
 
 int fs_lookup(struct inode *dir, const char *name, struct fs_entry *entry);
+/* For file handles: -ESTALE unless a file with a name has that number. The generation is not
+ * checked. */
+int fs_lookup_number(struct fs *fs, uint64_t ino, struct fs_entry *entry);
+int fs_lookup_parent(struct inode *dir, struct fs_entry *entry);
+/*
+ * False under casefold, where a change to one name also changes its other spellings. That goes for
+ * every directory, since a rename takes a cached name with it.
+ */
+bool fs_names_can_be_cached(const struct fs *fs);
 void fs_forget(struct fs *fs, struct inode *inode, uint64_t uses);
 int fs_create(struct fs *fs, const struct caller *caller, struct inode *dir,
               const struct new_node *node, struct fs_entry *entry);

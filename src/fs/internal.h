@@ -4,6 +4,7 @@
 #include "dir/links.h"
 #include "file/file.h"
 #include "file/readahead.h"
+#include "file/verity.h"
 #include "fs/fs.h"
 #include "fs/probe.h"
 #include "inode/expand.h"
@@ -57,6 +58,7 @@ struct fs_file {
     bool may_overwrite; /* with dirties_client_pages: even once the file is append-only */
     bool is_privileged; /* with dirties_client_pages: its opener may use the reserved blocks */
     struct readahead readahead;
+    struct verity_tree *verity; /* NULL without one */
     atomic_uint error_cursor;
     LIST_ENTRY(fs_file) link;
 };
@@ -201,6 +203,8 @@ bool caller_in_group(const struct caller *caller, gid_t gid);
 int check_directory_change(const struct fs *fs, const struct inode *dir, const char *name);
 /* With the directory locked: the inode that a name in it leads to, as a use. */
 int child_get(struct inode *dir, uint32_t ino, struct inode **child);
+/* Hold no lock. A reference, but not a use. */
+int parent_get(struct inode *dir, struct inode **parent);
 void use_inode(struct inode *inode);
 /* The inode must not be locked. */
 void fill_entry(struct inode *inode, struct fs_entry *entry);

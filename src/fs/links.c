@@ -21,6 +21,8 @@ int check_can_add(const struct inode *dir, bool adds_subdirectory)
         return -ENOENT;
     if (has_flags(dir, EXT2_IMMUTABLE_FL))
         return -EPERM;
+    if (has_flags(dir, EXT4_ENCRYPT_FL))
+        return -ENOKEY;
     bool is_full = dir->record.links >= EXT2_LINK_MAX && !may_stop_counting(dir);
     return adds_subdirectory && is_full ? -EMLINK : 0;
 }

@@ -60,6 +60,17 @@ int child_get(struct inode *dir, uint32_t ino, struct inode **child)
     return err;
 }
 
+int parent_get(struct inode *dir, struct inode **parent)
+{
+    uint32_t ino;
+    inode_lock_shared(dir);
+    int err = dir->record.links > 0 ? dir_lookup(dir, name_of(".."), &ino) : -ENOENT;
+    if (!err)
+        err = inode_get(dir->table, ino, INODE_BY_NAME, parent);
+    inode_unlock(dir);
+    return err;
+}
+
 void fill_entry(struct inode *inode, struct fs_entry *entry)
 {
     entry->inode = inode;
@@ -103,6 +114,11 @@ void fs_forget(struct fs *fs, struct inode *inode, uint64_t uses)
     inode_put(inode);
     if (is_dead)
         fs_note_change(fs);
+}
+
+bool fs_names_can_be_cached(const struct fs *fs)
+{
+    return !fs->volume.geometry.has_casefold;
 }
 
 struct inode *fs_inode_by_number(struct fs *fs, uint64_t ino)

@@ -38,17 +38,6 @@ static bool holds_directory(const struct side *side)
     return side->inode && S_ISDIR(side->inode->type);
 }
 
-static int parent_of(struct inode *dir, struct inode **parent)
-{
-    uint32_t ino;
-    inode_lock_shared(dir);
-    int err = dir->record.links > 0 ? dir_lookup(dir, name_of(".."), &ino) : -ENOENT;
-    if (!err)
-        err = inode_get(dir->table, ino, INODE_BY_NAME, parent);
-    inode_unlock(dir);
-    return err;
-}
-
 static int find_way_down(struct side *side, struct inode *below)
 {
     inode_hold(below);
@@ -58,7 +47,7 @@ static int find_way_down(struct side *side, struct inode *below)
         struct inode *parent;
         if (below->ino == landmark || !S_ISDIR(below->type))
             err = inode_damaged(below, "\"..\" does not lead to the root");
-        if (err || (err = parent_of(below, &parent)))
+        if (err || (err = parent_get(below, &parent)))
             break;
         if (parent == side->dir)
             side->way_to_other = below->ino;
@@ -119,6 +108,8 @@ static int check_move(struct move *move)
         err = check_can_add(to->dir, balance > 0);
     if (!err && exchanges)
         err = check_can_add(from->dir, balance < 0);
+    if (!err && has_flags(from->dir, EXT4_ENCRYPT_FL))
+        err = -ENOKEY;
     if (!err && to->inode)
         err = check_can_remove(to->dir, to->inode);
     if (!err && to->inode && !exchanges)

@@ -10,9 +10,12 @@
 
 bool fs_needs_no_opens(const struct fs *fs)
 {
-    /* Only an open can give ENOKEY. A client that owns the times leaves more to it as well. */
+    /*
+     * Only an open can give ENOKEY, or load a verity descriptor. A client that owns the times
+     * leaves more to it as well.
+     */
     return !fs->volume.journal && !fs->config.client_owns_times &&
-           !(fs->volume.super->s_feature_incompat & EXT4_FEATURE_INCOMPAT_ENCRYPT);
+           (~fs->volume.geometry.foreign_inode_flags & (EXT4_ENCRYPT_FL | EXT4_VERITY_FL)) == 0;
 }
 
 /* It may use the reserved blocks, since refusing root's stores would lose them. */

@@ -46,10 +46,11 @@ struct fuse_entry_param entry_parameters(fuse_req_t req, const struct fs_entry *
     pruner_note_lookup(server_of(req));
     return (struct fuse_entry_param){
         .ino = node_id_of(entry->inode),
-        .generation = entry->generation,
+        /* The kernel made its root with 0, and would take another for a new file. */
+        .generation = node_id_of(entry->inode) == FUSE_ROOT_ID ? 0 : entry->generation,
         .attr = attributes_show(server_of(req), entry->inode),
         .attr_timeout = options->attr_timeout_s,
-        .entry_timeout = options->entry_timeout_s,
+        .entry_timeout = fs_names_can_be_cached(fs_of(req)) ? options->entry_timeout_s : 0,
     };
 }
 
@@ -76,7 +77,8 @@ static void handle_init(void *context, struct fuse_conn_info *connection)
     struct server *server = context;
     const struct options *options = server->options;
     unsigned wanted = FUSE_CAP_ASYNC_READ | FUSE_CAP_ASYNC_DIO | FUSE_CAP_DONT_MASK |
-                      FUSE_CAP_IOCTL_DIR | FUSE_CAP_READDIRPLUS | FUSE_CAP_CACHE_SYMLINKS;
+                      FUSE_CAP_IOCTL_DIR | FUSE_CAP_READDIRPLUS | FUSE_CAP_CACHE_SYMLINKS |
+                      FUSE_CAP_EXPORT_SUPPORT;
     /* With POSIX_ACL the kernel checks permissions, whatever the mount says. */
     if (!options->owners.fakes_root && !options->fs.ignores_acls)
         wanted |= FUSE_CAP_POSIX_ACL;

@@ -4,12 +4,28 @@
 
 #include <stdio.h>
 
+/* The kernel asks for "." and ".." only on behalf of a file handle. */
+static void look_up_dots(fuse_req_t req, fuse_ino_t node, bool wants_parent)
+{
+    struct fs_entry entry;
+    int err = -ESTALE;
+    if (wants_parent)
+        err = fs_lookup_parent(inode_of(req, node), &entry);
+    else if (node != EXT2_ROOT_INO)
+        err = fs_lookup_number(fs_of(req), node == FUSE_ROOT_ID ? EXT2_ROOT_INO : node, &entry);
+    reply_entry(req, err, &entry);
+}
+
 static void handle_lookup(fuse_req_t req, fuse_ino_t parent, const char *name)
 {
+    if (name_is_dots(name_of(name))) {
+        look_up_dots(req, parent, name[1] == '.');
+        return;
+    }
     struct fs_entry entry;
     int err = fs_lookup(inode_of(req, parent), name, &entry);
     /* Node 0 lets the kernel remember that the name is absent. */
-    if (err == -ENOENT)
+    if (err == -ENOENT && fs_names_can_be_cached(fs_of(req)))
         fuse_reply_entry(req, &(struct fuse_entry_param){
                                   .entry_timeout = server_of(req)->options->negative_timeout_s});
     else

@@ -72,6 +72,7 @@ struct inode_table {
     _Atomic uint64_t last_unlink_ns;        /* of a file's last name */
     TAILQ_HEAD(orphan_list, inode) orphans; /* in the order of the list on disk */
     struct fiber_lock xattr_block_lock;
+    struct fiber_lock numbers_lock; /* shared while a number is handed out */
     pthread_mutex_t slot_mutexes[SLOT_MUTEXES];
 };
 
@@ -88,6 +89,7 @@ bool inode_table_wait_for_deletions(struct inode_table *table);
 
 enum inode_access {
     INODE_BY_NAME,   /* a directory names it */
+    INODE_BY_HANDLE, /* it may be no file any more, which is no damage */
     INODE_ORPHANED,  /* it may have no links */
     INODE_OF_VOLUME, /* it may have a reserved number */
     INODE_OF_XATTR,  /* it holds an xattr's value */
@@ -95,6 +97,8 @@ enum inode_access {
 
 int inode_get(struct inode_table *table, uint32_t ino, enum inode_access access,
               struct inode **inode);
+/* For a number that may be stale, though within the volume: -ESTALE if no file has it. */
+int inode_get_if_used(struct inode_table *table, uint32_t ino, struct inode **inode);
 /* A reference if it is in memory, else NULL. */
 struct inode *inode_find(struct inode_table *table, uint32_t ino);
 /* The same without a reference, for a caller who knows that another is held. */

@@ -212,6 +212,9 @@ int inode_load(struct inode *inode, enum inode_access access)
 
     ignore_high_ids(inode, &inode->record);
     derive_from_record(inode);
+    if (access == INODE_BY_HANDLE &&
+        (inode->record.links == 0 || has_flags(inode, EXT4_EA_INODE_FL)))
+        return -ESTALE;
     problem = verify_loaded(inode, access);
     return problem ? inode_damaged(inode, problem) : 0;
 }

@@ -150,6 +150,17 @@ static int bad_number(struct inode_table *table, uint32_t ino, const char *probl
     return volume_damaged(table->volume, problem, "a reference to inode %" PRIu32, ino);
 }
 
+/* With the shard's mutex held: a reference, or NULL if it is not in memory. */
+static struct inode *hold_once_settled(struct inode_shard *shard, uint32_t ino)
+{
+    struct inode *found;
+    while ((found = find_locked(shard, ino)) && found->state != INODE_LIVE)
+        waitq_wait(&shard->changed, &shard->mutex, "an inode to come or go");
+    if (found)
+        found->references++;
+    return found;
+}
+
 int inode_get(struct inode_table *table, uint32_t ino, enum inode_access access,
               struct inode **inode)
 {
@@ -159,20 +170,49 @@ int inode_get(struct inode_table *table, uint32_t ino, enum inode_access access,
         return bad_number(table, ino, "no file can have that number");
 
     struct inode_shard *shard = lock_shard_of(table, ino);
-    struct inode *found;
-    while ((found = find_locked(shard, ino)) && found->state != INODE_LIVE)
-        waitq_wait(&shard->changed, &shard->mutex, "an inode to come or go");
+    struct inode *found = hold_once_settled(shard, ino);
     bool is_new = !found;
     if (is_new)
         found = add_locked(table, shard, ino);
-    else
-        found->references++;
     pthread_mutex_unlock(&shard->mutex);
 
     if (is_new)
         return end_loading(found, inode_load(found, access), inode);
     *inode = found;
     return 0;
+}
+
+/* -EAGAIN if it is in memory. The caller keeps numbers from being handed out. */
+static int load_if_used(struct inode_table *table, uint32_t ino, struct inode **inode)
+{
+    struct inode_shard *shard = lock_shard_of(table, ino);
+    struct inode *added = find_locked(shard, ino) ? NULL : add_locked(table, shard, ino);
+    pthread_mutex_unlock(&shard->mutex);
+    if (!added)
+        return -EAGAIN;
+    /* A slot that is not in use may hold anything. */
+    bool is_used;
+    int err = inode_number_is_used(table->volume, ino, &is_used);
+    if (!err)
+        err = is_used ? inode_load(added, INODE_BY_HANDLE) : -ESTALE;
+    return end_loading(added, err, inode);
+}
+
+int inode_get_if_used(struct inode_table *table, uint32_t ino, struct inode **inode)
+{
+    for (;;) {
+        /* Not under the lock: a deletion may wait for a commit, and that for a creation. */
+        struct inode_shard *shard = lock_shard_of(table, ino);
+        *inode = hold_once_settled(shard, ino);
+        pthread_mutex_unlock(&shard->mutex);
+        if (*inode)
+            return 0;
+        lock_exclusive(&table->numbers_lock, RANK_INODE_NUMBERS);
+        int err = load_if_used(table, ino, inode);
+        unlock(&table->numbers_lock, RANK_INODE_NUMBERS);
+        if (err != -EAGAIN)
+            return err;
+    }
 }
 
 static struct inode *find_live(struct inode_table *table, uint32_t ino, unsigned references)
@@ -219,10 +259,13 @@ int inode_create(struct handle *handle, struct inode_table *table, uint32_t pare
                  const struct inode_record *record, struct inode **inode)
 {
     struct inode_grant grant;
+    lock_shared(&table->numbers_lock, RANK_INODE_NUMBERS);
     int err =
         inode_number_allocate(handle, table->volume, parent_ino, S_ISDIR(record->mode), &grant);
-    return err ? err
-               : create_granted(handle, table, &grant, record, table->next_generation++, inode);
+    if (!err)
+        err = create_granted(handle, table, &grant, record, table->next_generation++, inode);
+    unlock(&table->numbers_lock, RANK_INODE_NUMBERS);
+    return err;
 }
 
 int inode_create_as(struct handle *handle, struct inode_table *table, uint32_t ino,

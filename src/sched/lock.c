@@ -170,6 +170,7 @@ static void acquire(struct fiber_lock *lock, enum lock_rank rank, bool exclusive
         [RANK_INODE] = "an inode lock",
         [RANK_WRITEBACK] = "a writeback lock",
         [RANK_XATTR_BLOCK] = "the xattr block lock",
+        [RANK_INODE_NUMBERS] = "the inode numbers' lock",
         [RANK_BLOCK_MAP] = "a block map lock",
         [RANK_ORPHANS] = "the orphan lock",
     };

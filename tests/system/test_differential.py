@@ -1,6 +1,5 @@
 """Seeded random operations have the same outcomes on aiosfs as on the kernel's ext4."""
 
-import errno
 import fcntl
 import hashlib
 import mmap
@@ -13,20 +12,13 @@ from functools import partial
 import pytest
 
 from harness import calls, tree
-from harness.calls import noise, opened
+from harness.calls import noise, opened, outcome
 from harness.host import KIB, MIB
 
 STEPS = 2500
 FILE_BYTES = 600 * KIB
 # Many files, so that each keeps holes that the kernel has never cached.
 MAPPED_FILES, MAPPED_BYTES = 100, 128 * KIB
-
-
-def outcome(operation, *arguments):
-    try:
-        return operation(*arguments)
-    except OSError as error:
-        return errno.errorcode[error.errno]
 
 
 def namespace_step(dice, name_bytes=230):

@@ -28,6 +28,10 @@ def checked(result):
     return result
 
 
+def address_of(buffer):
+    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+
+
 def rename(old, new, flags=0):
     checked(libc.renameat2(AT_FDCWD, os.fsencode(old), AT_FDCWD, os.fsencode(new), flags))
 
@@ -93,6 +97,13 @@ def read_aligned(fd, length, offset):
 def fsync_path(path):
     with opened(path, os.O_RDONLY) as fd:
         os.fsync(fd)
+
+
+def outcome(operation, *arguments):
+    try:
+        return operation(*arguments)
+    except OSError as error:
+        return errno.errorcode[error.errno]
 
 
 @contextmanager
