@@ -18,15 +18,15 @@ static uint16_t uninitialised_flag(enum bitmap_kind kind)
 static uint32_t checksum(const struct geometry *geometry, enum bitmap_kind kind,
                          const uint8_t *bitmap)
 {
-    uint32_t bits =
-        kind == BITMAP_OF_BLOCKS ? geometry->blocks_per_group : geometry->inodes_per_group;
+    uint32_t bits = kind == BITMAP_OF_BLOCKS ? geometry->blocks_per_group >> geometry->cluster_shift
+                                             : geometry->inodes_per_group;
     return group_bitmap_checksum(geometry, bitmap, bits);
 }
 
 static uint32_t bits_in_use(const struct expectation *expected)
 {
     const struct geometry *geometry = &expected->volume->geometry;
-    return expected->kind == BITMAP_OF_BLOCKS ? group_block_count(geometry, expected->number)
+    return expected->kind == BITMAP_OF_BLOCKS ? group_cluster_count(geometry, expected->number)
                                               : geometry->inodes_per_group;
 }
 
@@ -53,7 +53,7 @@ static const char *verify_against(const struct expectation *expected,
     if (!(record->flags & uninitialised_flag(expected->kind)) &&
         stored != checksum(&expected->volume->geometry, expected->kind, bitmap))
         return BAD_CHECKSUM;
-    uint32_t free_count = of_blocks ? record->free_blocks : record->free_inodes;
+    uint32_t free_count = of_blocks ? record->free_clusters : record->free_inodes;
     if (bitmap_count_clear(bitmap, bits_in_use(expected)) != free_count)
         return "it disagrees with the group's free count";
     return NULL;

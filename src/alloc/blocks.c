@@ -10,15 +10,15 @@ enum {
 
 struct held_range {
     tid_t tid;
-    uint64_t pblk;
-    uint32_t count;
+    struct clusters run;
 };
 
 struct search {
     struct handle *handle;
     struct volume *volume;
     const struct block_request *request;
-    uint32_t wanted;
+    uint32_t wanted; /* in clusters, as are the next and all counts of a search */
+    uint32_t growing_room;
     struct block_range given;
     int error; /* from a group that could not be read */
 };
@@ -40,7 +40,7 @@ static void recount_wanted(struct search *search)
     search->wanted = space_take(search->volume, search->wanted, search->request->space_class);
 }
 
-/* The start of the first free run of `needed` blocks from `from` on, or `end`. */
+/* The start of the first free run of `needed` clusters from `from` on, or `end`. */
 static uint32_t find_run(const struct group *group, const uint8_t *bitmap, uint32_t from,
                          uint32_t end, uint32_t needed, uint32_t *longest)
 {
@@ -84,11 +84,12 @@ static void wait_for_discard(struct group *group, struct block_range range)
 static void try_group(struct search *search, uint32_t number, uint32_t needed)
 {
     struct volume *volume = search->volume;
+    const struct geometry *geometry = &volume->geometry;
     struct group *group = &volume->groups[number];
-    uint64_t base = group_first_block(&volume->geometry, number);
-    uint32_t end = group_block_count(&volume->geometry, number);
+    uint32_t end = group_cluster_count(geometry, number);
+    uint64_t last_pblk = blocks_of(geometry, (struct clusters){number, 0, end}).end - 1;
     if (group->has_lost_blocks || group->longest_free < max_u64(needed, 1) ||
-        (search->request->needs_32_bits && (base + end - 1) >> 32))
+        (search->request->needs_32_bits && last_pblk >> 32))
         return;
     struct page *bitmap;
     int err = group_bitmap_get(volume, number, BITMAP_OF_BLOCKS, &bitmap);
@@ -101,21 +102,22 @@ static void try_group(struct search *search, uint32_t number, uint32_t needed)
     }
 
     pthread_mutex_lock(&group->mutex);
-    uint32_t start =
-        needed ? choose_start(group, bitmap->data, end, needed) : search->request->goal - base;
+    uint32_t start = needed ? choose_start(group, bitmap->data, end, needed)
+                            : clusters_of(geometry, search->request->goal, 1).start;
     /* Another fiber may have given the group up while its bitmap was loading. */
     uint32_t limit =
         group->has_lost_blocks ? start : min_u64(end, (uint64_t)start + search->wanted);
     uint32_t count = bitmap_find(bitmap->data, group->held, start, limit, true) - start;
-    bool is_sound = count == 0 || blocks_are_ordinary(volume, base + start, count);
+    struct block_range found = blocks_of(geometry, (struct clusters){number, start, count});
+    bool is_sound = count == 0 || blocks_are_ordinary(volume, found.first, found.end - found.first);
     if (count > 0 && is_sound) {
         bitmap_fill(bitmap->data, start, count, true);
-        group->record.free_blocks -= count;
+        group->record.free_clusters -= count;
         if (needed || start + count >= group->cursor)
-            group->cursor = min_u64(end, (uint64_t)start + count + search->request->growing_room);
+            group->cursor = min_u64(end, (uint64_t)start + count + search->growing_room);
         if (needed || start == group->room_start)
             group->room_start = start + count;
-        search->given = (struct block_range){base + start, base + start + count};
+        search->given = found;
         bool must_wait = is_being_discarded(group, search->given);
         group_bitmap_end_change(search->handle, volume, number, BITMAP_OF_BLOCKS, bitmap);
         if (must_wait)
@@ -147,9 +149,9 @@ static void search_volume(struct search *search)
         first = group_of_block(geometry, request->goal);
         try_group(search, first, 0);
     }
-    uint32_t most = geometry->blocks_per_group / 2;
-    if (request->growing_room > 0)
-        try_every_group(search, first, min_u64(search->wanted + request->growing_room, most));
+    uint32_t most = clusters_for(geometry, geometry->blocks_per_group / 2);
+    if (search->growing_room > 0)
+        try_every_group(search, first, min_u64(search->wanted + search->growing_room, most));
     for (uint32_t needed = min_u64(search->wanted, most); needed > 1; needed /= 8)
         try_every_group(search, first, needed);
     for (unsigned scan = 0; scan < LAST_RESORT_SCANS; scan++)
@@ -159,13 +161,18 @@ static void search_volume(struct search *search)
 int blocks_allocate(struct handle *handle, struct volume *volume,
                     const struct block_request *request, struct block_range *given)
 {
-    uint32_t count = min_u64(request->count, volume->geometry.blocks_per_group);
-    struct search search = {.handle = handle, .volume = volume, .request = request};
+    const struct geometry *geometry = &volume->geometry;
+    uint32_t count = clusters_for(geometry, min_u64(request->count, geometry->blocks_per_group));
+    struct search search = {.handle = handle,
+                            .volume = volume,
+                            .request = request,
+                            .growing_room = clusters_for(geometry, request->growing_room)};
     search.wanted = space_take(volume, count, request->space_class);
     if (search.wanted == 0)
         return -ENOSPC;
     search_volume(&search);
-    space_give_back(volume, search.wanted - (search.given.end - search.given.first));
+    space_give_back(volume,
+                    search.wanted - clusters_for(geometry, search.given.end - search.given.first));
 
     *given = search.given;
     if (has_result(&search))
@@ -175,10 +182,10 @@ int blocks_allocate(struct handle *handle, struct volume *volume,
 
 void blocks_return_room(struct volume *volume, uint64_t last_pblk)
 {
-    uint32_t number = group_of_block(&volume->geometry, last_pblk);
-    struct group *group = &volume->groups[number];
+    struct clusters last = clusters_of(&volume->geometry, last_pblk, 1);
+    struct group *group = &volume->groups[last.group];
     pthread_mutex_lock(&group->mutex);
-    if (group->room_start == last_pblk + 1 - group_first_block(&volume->geometry, number))
+    if (group->room_start == last.start + 1)
         group->cursor = group->room_start;
     pthread_mutex_unlock(&group->mutex);
 }
@@ -189,61 +196,64 @@ static void hold_until_commit(struct space *space, struct held_range range)
     space->held =
         grow_array(space->held, &space->held_capacity, space->held_count + 1, sizeof(range));
     space->held[space->held_count++] = range;
-    space->held_blocks += range.count;
+    space->held_clusters += range.run.count;
     pthread_mutex_unlock(&space->mutex);
 }
 
 /* With the group's mutex held. */
-static void mark_held(const struct geometry *geometry, struct group *group, uint32_t start,
-                      uint32_t count)
+static void mark_held(struct volume *volume, struct clusters run)
 {
+    struct group *group = &volume->groups[run.group];
     if (!group->held)
-        group->held = must_zalloc(geometry->block_bytes);
-    bitmap_fill(group->held, start, count, true);
+        group->held = must_zalloc(volume->geometry.block_bytes);
+    bitmap_fill(group->held, run.start, run.count, true);
 }
 
 /* With the group's mutex held. */
-static void unmark_held(struct group *group, uint32_t start, uint32_t count)
+static void unmark_held(struct group *group, struct clusters run)
 {
-    bitmap_fill(group->held, start, count, false);
-    group->held_count -= count;
+    bitmap_fill(group->held, run.start, run.count, false);
+    group->held_count -= run.count;
     if (group->held_count == 0) {
         free(group->held);
         group->held = NULL;
     }
 }
 
-static int clear_in_bitmap(struct handle *handle, struct volume *volume, uint64_t pblk,
-                           uint32_t count, bool holds)
+static bool has_all_of(const uint8_t *bitmap, struct clusters run)
 {
-    const struct geometry *geometry = &volume->geometry;
-    uint32_t number = group_of_block(geometry, pblk);
-    uint32_t start = pblk - group_first_block(geometry, number);
-    ASSERT(start + count <= group_block_count(geometry, number));
-    struct group *group = &volume->groups[number];
+    uint32_t end = run.start + run.count;
+    return bitmap_find(bitmap, NULL, run.start, end, false) == end;
+}
+
+static int clear_in_bitmap(struct handle *handle, struct volume *volume, struct clusters run,
+                           bool holds)
+{
+    ASSERT(run.start + run.count <= group_cluster_count(&volume->geometry, run.group));
+    struct group *group = &volume->groups[run.group];
     struct page *bitmap;
-    int err = group_bitmap_get(volume, number, BITMAP_OF_BLOCKS, &bitmap);
+    int err = group_bitmap_get(volume, run.group, BITMAP_OF_BLOCKS, &bitmap);
     /* Under a damaged bitmap the blocks leak: failing now would abort the journal. */
     if (err)
         return group->has_lost_blocks ? 0 : err;
 
     pthread_mutex_lock(&group->mutex);
-    if (bitmap_find(bitmap->data, NULL, start, start + count, false) < start + count) {
+    if (!has_all_of(bitmap->data, run)) {
         pthread_mutex_unlock(&group->mutex);
-        err = group_bitmap_damaged(volume, number, BITMAP_OF_BLOCKS,
+        err = group_bitmap_damaged(volume, run.group, BITMAP_OF_BLOCKS,
                                    "it shows blocks in use as free");
     } else {
-        bitmap_fill(bitmap->data, start, count, false);
-        group->record.free_blocks += count;
+        bitmap_fill(bitmap->data, run.start, run.count, false);
+        group->record.free_clusters += run.count;
         if (holds) {
-            mark_held(geometry, group, start, count);
-            group->held_count += count;
+            mark_held(volume, run);
+            group->held_count += run.count;
         } else {
-            group->longest_free = group->record.free_blocks;
+            group->longest_free = group->record.free_clusters;
         }
-        group_bitmap_end_change(handle, volume, number, BITMAP_OF_BLOCKS, bitmap);
+        group_bitmap_end_change(handle, volume, run.group, BITMAP_OF_BLOCKS, bitmap);
         if (!holds)
-            space_give_back(volume, count);
+            space_give_back(volume, run.count);
     }
     page_put(volume->cache, bitmap);
     return err;
@@ -251,45 +261,41 @@ static int clear_in_bitmap(struct handle *handle, struct volume *volume, uint64_
 
 int blocks_disown(struct handle *handle, struct volume *volume, uint64_t pblk, uint32_t count)
 {
-    return clear_in_bitmap(handle, volume, pblk, count, true);
+    return clear_in_bitmap(handle, volume, clusters_of(&volume->geometry, pblk, count), true);
 }
 
 /* False where a damaged bitmap kept blocks_disown() from doing anything. */
-static bool is_held(struct volume *volume, uint64_t pblk, uint32_t count)
+static bool is_held(struct volume *volume, struct clusters run)
 {
-    uint32_t number = group_of_block(&volume->geometry, pblk);
-    uint32_t start = pblk - group_first_block(&volume->geometry, number);
-    struct group *group = &volume->groups[number];
+    struct group *group = &volume->groups[run.group];
     pthread_mutex_lock(&group->mutex);
-    bool holds_all =
-        group->held && bitmap_find(group->held, NULL, start, start + count, false) == start + count;
+    bool holds_all = group->held && has_all_of(group->held, run);
     pthread_mutex_unlock(&group->mutex);
     return holds_all;
 }
 
 /* With the group's mutex held, which it lets go of. The space's count is left as it is. */
-static void mark_used_and_unlock(struct handle *handle, struct volume *volume, uint32_t number,
-                                 struct page *bitmap, uint32_t start, uint32_t count)
+static void mark_used_and_unlock(struct handle *handle, struct volume *volume, struct page *bitmap,
+                                 struct clusters run)
 {
-    bitmap_fill(bitmap->data, start, count, true);
-    volume->groups[number].record.free_blocks -= count;
-    group_bitmap_end_change(handle, volume, number, BITMAP_OF_BLOCKS, bitmap);
+    bitmap_fill(bitmap->data, run.start, run.count, true);
+    volume->groups[run.group].record.free_clusters -= run.count;
+    group_bitmap_end_change(handle, volume, run.group, BITMAP_OF_BLOCKS, bitmap);
 }
 
 int blocks_reown(struct handle *handle, struct volume *volume, uint64_t pblk, uint32_t count)
 {
-    if (!is_held(volume, pblk, count))
+    struct clusters run = clusters_of(&volume->geometry, pblk, count);
+    if (!is_held(volume, run))
         return 0;
-    uint32_t number = group_of_block(&volume->geometry, pblk);
-    uint32_t start = pblk - group_first_block(&volume->geometry, number);
-    struct group *group = &volume->groups[number];
+    struct group *group = &volume->groups[run.group];
     struct page *bitmap;
-    int err = group_bitmap_get(volume, number, BITMAP_OF_BLOCKS, &bitmap);
+    int err = group_bitmap_get(volume, run.group, BITMAP_OF_BLOCKS, &bitmap);
     if (err)
         return err;
     pthread_mutex_lock(&group->mutex);
-    unmark_held(group, start, count);
-    mark_used_and_unlock(handle, volume, number, bitmap, start, count);
+    unmark_held(group, run);
+    mark_used_and_unlock(handle, volume, bitmap, run);
     page_put(volume->cache, bitmap);
     return 0;
 }
@@ -297,8 +303,9 @@ int blocks_reown(struct handle *handle, struct volume *volume, uint64_t pblk, ui
 void blocks_free_disowned(struct handle *handle, struct volume *volume, uint64_t pblk,
                           uint32_t count)
 {
-    if (is_held(volume, pblk, count))
-        hold_until_commit(&volume->space, (struct held_range){handle->tid, pblk, count});
+    struct clusters run = clusters_of(&volume->geometry, pblk, count);
+    if (is_held(volume, run))
+        hold_until_commit(&volume->space, (struct held_range){handle->tid, run});
 }
 
 int blocks_free(struct handle *handle, struct volume *volume, uint64_t pblk, uint32_t count)
@@ -311,24 +318,26 @@ int blocks_free(struct handle *handle, struct volume *volume, uint64_t pblk, uin
 
 int blocks_free_at_once(struct handle *handle, struct volume *volume, uint64_t pblk)
 {
-    return clear_in_bitmap(handle, volume, pblk, 1, false);
+    return clear_in_bitmap(handle, volume, clusters_of(&volume->geometry, pblk, 1), false);
 }
 
 /* With the space's mutex held. */
-static void release_range(struct volume *volume, const struct held_range *range)
+static void release_run(struct volume *volume, struct clusters run)
 {
-    uint32_t number = group_of_block(&volume->geometry, range->pblk);
-    struct group *group = &volume->groups[number];
+    struct group *group = &volume->groups[run.group];
+    struct block_range blocks = blocks_of(&volume->geometry, run);
     pthread_mutex_lock(&group->mutex);
-    unmark_held(group, range->pblk - group_first_block(&volume->geometry, number), range->count);
+    unmark_held(group, run);
     if (group->has_lost_blocks)
-        volume->space.lost_blocks += range->count;
-    group->longest_free = group->record.free_blocks;
+        volume->space.lost_clusters += run.count;
+    group->longest_free = group->record.free_clusters;
     group->freed = (struct block_range){
-        group->freed.end ? min_u64(group->freed.first, range->pblk) : range->pblk,
-        max_u64(group->freed.end, range->pblk + range->count),
+        group->freed.end ? min_u64(group->freed.first, blocks.first) : blocks.first,
+        max_u64(group->freed.end, blocks.end),
     };
     pthread_mutex_unlock(&group->mutex);
+    volume->space.held_clusters -= run.count;
+    volume->space.free_clusters += run.count;
 }
 
 void blocks_release_committed(struct volume *volume, tid_t committed)
@@ -336,11 +345,8 @@ void blocks_release_committed(struct volume *volume, tid_t committed)
     struct space *space = &volume->space;
     pthread_mutex_lock(&space->mutex);
     size_t released = 0;
-    for (; released < space->held_count && space->held[released].tid <= committed; released++) {
-        release_range(volume, &space->held[released]);
-        space->held_blocks -= space->held[released].count;
-        space->free_blocks += space->held[released].count;
-    }
+    for (; released < space->held_count && space->held[released].tid <= committed; released++)
+        release_run(volume, space->held[released].run);
     space->held_count -= released;
     if (released > 0)
         memmove(space->held, space->held + released, space->held_count * sizeof(*space->held));
@@ -351,35 +357,35 @@ void blocks_set_aside(struct volume *volume, uint64_t pblk, uint32_t count)
 {
     const struct geometry *geometry = &volume->geometry;
     for (uint64_t end = pblk + count; pblk < end; pblk += count) {
-        uint32_t number = group_of_block(geometry, pblk);
-        struct group *group = &volume->groups[number];
         count = min_u64(end - pblk, blocks_to_group_end(geometry, pblk));
-        pthread_mutex_lock(&group->mutex);
-        mark_held(geometry, group, pblk - group_first_block(geometry, number), count);
-        pthread_mutex_unlock(&group->mutex);
+        struct clusters run = clusters_of(geometry, pblk, count);
+        pthread_mutex_lock(&volume->groups[run.group].mutex);
+        mark_held(volume, run);
+        pthread_mutex_unlock(&volume->groups[run.group].mutex);
     }
 }
 
 int blocks_claim(struct handle *handle, struct volume *volume, uint64_t pblk, uint32_t *count)
 {
     const struct geometry *geometry = &volume->geometry;
-    uint32_t number = group_of_block(geometry, pblk);
-    uint32_t start = pblk - group_first_block(geometry, number);
-    *count = min_u64(*count, group_block_count(geometry, number) - start);
-    struct group *group = &volume->groups[number];
+    *count = min_u64(*count, blocks_to_group_end(geometry, pblk));
+    struct clusters run = clusters_of(geometry, pblk, *count);
+    struct group *group = &volume->groups[run.group];
     struct page *bitmap;
-    int err = group_bitmap_get(volume, number, BITMAP_OF_BLOCKS, &bitmap);
+    int err = group_bitmap_get(volume, run.group, BITMAP_OF_BLOCKS, &bitmap);
     if (err)
         return err;
 
     pthread_mutex_lock(&group->mutex);
-    bool is_used = bitmap_test(bitmap->data, start);
-    *count = bitmap_find(bitmap->data, NULL, start, start + *count, !is_used) - start;
+    bool is_used = bitmap_test(bitmap->data, run.start);
+    run.count =
+        bitmap_find(bitmap->data, NULL, run.start, run.start + run.count, !is_used) - run.start;
+    *count = min_u64(*count, blocks_of(geometry, run).end - pblk);
     if (is_used) {
         pthread_mutex_unlock(&group->mutex);
         err = -EEXIST;
     } else {
-        mark_used_and_unlock(handle, volume, number, bitmap, start, *count);
+        mark_used_and_unlock(handle, volume, bitmap, run);
     }
     page_put(volume->cache, bitmap);
     return err;

@@ -2,6 +2,8 @@
  * The block allocator. A file continues where it left off when it can. Otherwise it starts at a
  * group's cursor, which then skips some room for the file to grow into, so appenders do not
  * interleave. That room is only a hint: it is promised to nobody, and used once the cursor wraps.
+ *
+ * Callers count in blocks. Each call acts on all of the clusters that its blocks touch.
  */
 #pragma once
 
@@ -19,7 +21,7 @@ struct block_request {
     bool needs_32_bits;
 };
 
-/* Gives between one block and all that were asked for. */
+/* Gives whole clusters: from one, to enough for all the blocks that were asked for. */
 int blocks_allocate(struct handle *handle, struct volume *volume,
                     const struct block_request *request, struct block_range *given);
 /* Lets the next file start after this block, unless another has been placed since. */

@@ -8,10 +8,13 @@ static struct block_range first_free_run(struct volume *volume, uint32_t number,
                                          const uint8_t *bitmap, struct block_range range)
 {
     const uint8_t *held = volume->groups[number].held;
-    uint64_t base = group_first_block(&volume->geometry, number);
-    uint32_t first = bitmap_find(bitmap, held, range.first - base, range.end - base, false);
-    uint32_t end = bitmap_find(bitmap, held, first, range.end - base, true);
-    return (struct block_range){base + first, base + end};
+    const struct geometry *geometry = &volume->geometry;
+    struct clusters all = clusters_of(geometry, range.first, range.end - range.first);
+    uint32_t first = bitmap_find(bitmap, held, all.start, all.start + all.count, false);
+    uint32_t end = bitmap_find(bitmap, held, first, all.start + all.count, true);
+    struct block_range run = blocks_of(geometry, (struct clusters){number, first, end - first});
+    return (struct block_range){min_u64(max_u64(run.first, range.first), range.end),
+                                min_u64(run.end, range.end)};
 }
 
 static int discard_run(struct volume *volume, uint32_t number, struct block_range run)

@@ -13,15 +13,15 @@ static uint64_t minus(uint64_t value, uint64_t amount)
 static uint64_t available_locked(const struct volume *volume, enum space_class space_class)
 {
     const struct space *space = &volume->space;
-    uint64_t kept = space->lost_blocks;
+    uint64_t kept = space->lost_clusters;
     if (space_class < SPACE_PROMISED)
         kept += space->reserved.data_blocks + space->reserved.tree_blocks;
     /* A quarter of the pool is for writeback alone: a split can need more than was reserved. */
     if (space_class < SPACE_PROMISED)
-        kept += space_class < SPACE_POOL ? space->pool_blocks : space->pool_blocks / 4;
-    if (space_class < SPACE_ROOT)
-        kept += volume->geometry.root_only_blocks;
-    return minus(space->free_blocks, kept);
+        kept += space_class < SPACE_POOL ? space->pool_clusters : space->pool_clusters / 4;
+    if (space_class < SPACE_RESERVED)
+        kept += clusters_for(&volume->geometry, volume->geometry.root_only_blocks);
+    return minus(space->free_clusters, kept);
 }
 
 static void add(struct reservation *total, struct reservation more)
@@ -107,14 +107,16 @@ struct space_report space_report(struct volume *volume)
     struct space *space = &volume->space;
     pthread_mutex_lock(&space->mutex);
     recall_spares(volume);
-    uint64_t free_blocks =
-        minus(space->free_blocks + space->held_blocks, space->reserved.data_blocks);
-    uint64_t usable_blocks = minus(free_blocks, space->lost_blocks);
+    uint32_t shift = volume->geometry.cluster_shift;
+    uint64_t free_clusters =
+        minus(space->free_clusters + space->held_clusters, space->reserved.data_blocks);
+    uint64_t usable_blocks = minus(free_clusters, space->lost_clusters) << shift;
     struct space_report report = {
-        .free_blocks = free_blocks,
+        .free_blocks = free_clusters << shift,
         .usable_blocks = usable_blocks,
-        .user_blocks = minus(usable_blocks, space->pool_blocks + volume->geometry.root_only_blocks),
-        .can_reclaim = space->held_blocks + space->reserved.tree_blocks > 0,
+        .user_blocks = minus(usable_blocks,
+                             (space->pool_clusters << shift) + volume->geometry.root_only_blocks),
+        .can_reclaim = space->held_clusters + space->reserved.tree_blocks > 0,
     };
     pthread_mutex_unlock(&space->mutex);
     return report;
@@ -125,7 +127,7 @@ uint32_t space_take(struct volume *volume, uint32_t wanted, enum space_class spa
     pthread_mutex_lock(&volume->space.mutex);
     keep_spares_beside(volume, wanted);
     uint32_t taken = min_u64(wanted, available_locked(volume, space_class));
-    volume->space.free_blocks -= taken;
+    volume->space.free_clusters -= taken;
     pthread_mutex_unlock(&volume->space.mutex);
     return taken;
 }
@@ -135,7 +137,7 @@ void space_give_back(struct volume *volume, uint32_t count)
     if (count == 0)
         return;
     pthread_mutex_lock(&volume->space.mutex);
-    volume->space.free_blocks += count;
+    volume->space.free_clusters += count;
     pthread_mutex_unlock(&volume->space.mutex);
 }
 
@@ -146,7 +148,7 @@ void space_write_off(struct volume *volume, struct group *group)
     pthread_mutex_lock(&group->mutex);
     /* Held blocks are written off when they are released. */
     if (!atomic_exchange(&group->has_lost_blocks, true))
-        volume->space.lost_blocks += group->record.free_blocks - group->held_count;
+        volume->space.lost_clusters += group->record.free_clusters - group->held_count;
     pthread_mutex_unlock(&group->mutex);
     pthread_mutex_unlock(&volume->space.mutex);
 }

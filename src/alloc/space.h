@@ -6,7 +6,8 @@
 /* How deep into the free space a request may reach. Each class includes those before it. */
 enum space_class {
     SPACE_USER,
-    SPACE_ROOT,     /* also the blocks that mke2fs -m keeps */
+    SPACE_RESERVED, /* also the blocks that mke2fs -m keeps */
+    SPACE_ROOT,     /* also past any quota */
     SPACE_POOL,     /* also the pool: for trees that must grow so that blocks can be freed */
     SPACE_PROMISED, /* anything: writeback, drawing on its reservation */
 };
@@ -23,7 +24,7 @@ int space_reserve(struct volume *volume, struct reservation wanted, enum space_c
 void space_unreserve(struct volume *volume, struct reservation reserved);
 struct space_report space_report(struct volume *volume);
 
-/* For the allocator: takes up to `wanted` blocks off the count, and returns how many. */
+/* For the allocator: takes up to `wanted` clusters off the count, and returns how many. */
 uint32_t space_take(struct volume *volume, uint32_t wanted, enum space_class space_class);
 void space_give_back(struct volume *volume, uint32_t count);
 /* From here on, the group's free blocks are neither allocated nor promised. */

@@ -1,5 +1,5 @@
 /* The blocks that no file may own: superblocks, descriptors, bitmaps, inode tables, the journal. */
-#include "alloc/volume.h"
+#include "alloc/bitmaps.h"
 
 #include "base/bitmap.h"
 
@@ -87,7 +87,9 @@ void system_zones_mark_in_bitmap(const struct volume *volume, uint32_t group, ui
     for (size_t i = first_zone_ending_after(volume, first);
          i < volume->system_zone_count && volume->system_zones[i].first < end; i++) {
         uint64_t from = max_u64(volume->system_zones[i].first, first);
-        bitmap_fill(bitmap, from - first, min_u64(volume->system_zones[i].end, end) - from, true);
+        struct clusters run =
+            clusters_of(&volume->geometry, from, min_u64(volume->system_zones[i].end, end) - from);
+        bitmap_fill(bitmap, run.start, run.count, true);
     }
 }
 

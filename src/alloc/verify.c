@@ -60,6 +60,7 @@ static const char *problem_of(struct volume *volume, const struct page *buffer)
     case KIND_SYMLINK:
     case KIND_XATTR_VALUE:
     case KIND_ORPHAN_FILE:
+    case KIND_QUOTA:
         break;
     }
     return NULL;

@@ -6,7 +6,7 @@
 #include <stdio.h>
 
 enum {
-    MAX_POOL_BLOCKS = 4096
+    MAX_POOL_CLUSTERS = 4096
 };
 
 int volume_damaged(struct volume *volume, const char *problem, const char *format, ...)
@@ -43,6 +43,7 @@ int volume_block_damaged(struct volume *volume, uint64_t pblk, uint64_t kind, co
         [KIND_XATTRS] = "the xattrs in group",
         [KIND_XATTR_VALUE] = "the xattr value in inode",
         [KIND_ORPHAN_FILE] = "the orphan file, inode",
+        [KIND_QUOTA] = "the quota file, inode",
     };
     return volume_damaged(volume, problem, "block %" PRIu64 " of %s %" PRIu32, pblk,
                           places[kind >> 32], (uint32_t)kind);
@@ -99,8 +100,8 @@ static void count_free_space(struct volume *volume, uint32_t number)
                              (group->has_lost_blocks && (record->flags & EXT2_BG_BLOCK_UNINIT));
     volume->miscounted_groups += group->has_lost_blocks || group->has_lost_inodes;
     if (!group->has_lost_blocks) {
-        group->longest_free = record->free_blocks;
-        volume->space.free_blocks += (uint64_t)record->free_blocks << geometry->cluster_shift;
+        group->longest_free = record->free_clusters;
+        volume->space.free_clusters += record->free_clusters;
     }
     if (!group->has_lost_inodes)
         volume->free_inodes += record->free_inodes;
@@ -147,7 +148,8 @@ int volume_open(struct volume *volume, struct cache *cache, const struct geometr
         .groups = must_zalloc(geometry->group_count * sizeof(struct group)),
         .space.reserves =
             sched_alloc_per_worker(cache->device->sched, sizeof(struct worker_reserve)),
-        .space.pool_blocks = min_u64(geometry->block_count / 50, MAX_POOL_BLOCKS),
+        .space.pool_clusters =
+            min_u64(clusters_for(geometry, geometry->block_count) / 50, MAX_POOL_CLUSTERS),
     };
     struct buffer_type type = {.kind = buffer_kind(KIND_SUPERBLOCK, 0)};
     int err = volume_read(volume, superblock_pblk(geometry), &type, &volume->super_buffer);

@@ -23,6 +23,7 @@ enum block_kind {
     KIND_XATTRS,
     KIND_XATTR_VALUE,
     KIND_ORPHAN_FILE,
+    KIND_QUOTA,
 };
 
 static inline uint64_t buffer_kind(enum block_kind kind, uint32_t owner)
@@ -35,6 +36,7 @@ struct block_range {
     uint64_t end;
 };
 
+/* Its counts and positions are in clusters, and its ranges in blocks. */
 struct group {
     pthread_mutex_t mutex; /* a leaf: load a bitmap first, then lock */
     struct group_record record;
@@ -60,11 +62,11 @@ struct worker_reserve {
 
 struct space {
     pthread_mutex_t mutex;
-    uint64_t free_blocks; /* ready for use, so without the held ones */
-    uint64_t held_blocks;
-    uint64_t lost_blocks;        /* of `free_blocks`, the ones under a damaged bitmap */
-    uint64_t pool_blocks;        /* kept back, so that extent trees can split on a full disk */
-    struct reservation reserved; /* with the workers' spares */
+    uint64_t free_clusters; /* ready for use, so without the held ones */
+    uint64_t held_clusters;
+    uint64_t lost_clusters;      /* of `free_clusters`, the ones under a damaged bitmap */
+    uint64_t pool_clusters;      /* kept back, so that extent trees can split on a full disk */
+    struct reservation reserved; /* with the workers' spares; each block takes a cluster */
     struct worker_reserve *reserves;
     bool has_spares;
     struct held_range *held;

@@ -63,6 +63,23 @@ int map_block_allocate(struct handle *handle, struct block_map *map, enum block_
                        enum space_class space_class, struct page **buffer);
 int map_block_free(struct handle *handle, struct block_map *map, uint64_t pblk);
 
+/* Past any preloaded extents. */
+int map_lookup_locked(struct block_map *map, uint32_t lblk, struct extent *run);
+
+/* clusters.c */
+enum cluster_claim {
+    CLUSTERS_UNSHARED, /* no block outside the run is mapped in them */
+    CLUSTERS_BEGUN,    /* no block before the run is */
+};
+
+/* As map_fit_hole(). */
+int cluster_fit_hole(struct block_map *map, struct extent *hole, bool *is_implied);
+/* Those of the run's clusters. The range may be empty. */
+int cluster_find_own(struct block_map *map, const struct extent *run, enum cluster_claim claim,
+                     struct block_range *own);
+/* Makes the list one of whole clusters, each of them once. */
+void cluster_round_list(const struct geometry *geometry, struct map_blocks *blocks);
+
 /* list.c */
 int map_blocks_add(struct block_map *map, struct map_blocks *blocks, struct map_range range);
 

@@ -36,5 +36,7 @@ int map_list_blocks(struct block_map *map, bool holds_metadata, struct map_block
     else if (map->kind == MAP_INDIRECT)
         err = indirect_list(map, holds_metadata, blocks);
     unlock(&map->lock, RANK_BLOCK_MAP);
+    if (map->volume->geometry.cluster_shift > 0)
+        cluster_round_list(&map->volume->geometry, blocks);
     return err;
 }

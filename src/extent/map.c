@@ -34,7 +34,7 @@ const char *map_verify_root(const struct block_map *map)
     return map->kind == MAP_EXTENTS ? tree_verify_root(map) : indirect_verify_root(map);
 }
 
-static int look_up_on_disk(struct block_map *map, uint32_t lblk, struct extent *run)
+int map_lookup_locked(struct block_map *map, uint32_t lblk, struct extent *run)
 {
     DEBUG_ASSERT(lock_is_held(&map->lock));
     if (map->kind != MAP_NONE)
@@ -48,7 +48,7 @@ int map_lookup(struct block_map *map, uint32_t lblk, struct extent *run)
 {
     lock_shared(&map->lock, RANK_BLOCK_MAP);
     bool is_hit = preloaded_lookup(map, lblk, run);
-    int err = is_hit ? 0 : look_up_on_disk(map, lblk, run);
+    int err = is_hit ? 0 : map_lookup_locked(map, lblk, run);
     bool should_load = !is_hit && !err && preloaded_can_grow(map);
     unlock(&map->lock, RANK_BLOCK_MAP);
     COUNT(map_hits, is_hit);
@@ -74,6 +74,10 @@ void map_charge(struct block_map *map, int64_t blocks)
 {
     bool is_short = blocks < 0 && (uint64_t)-blocks > *map->block_count;
     *map->block_count = is_short ? 0 : *map->block_count + blocks;
+    if (blocks > 0)
+        quota_take(map->payers, (struct quota_usage){.blocks = blocks}, SPACE_PROMISED);
+    else
+        quota_give_back(map->payers, (struct quota_usage){.blocks = -blocks});
 }
 
 uint64_t map_max_bytes(const struct block_map *map)
@@ -94,14 +98,24 @@ unsigned map_growth_blocks(const struct block_map *map, uint32_t lblk)
 int map_allocate_range(struct handle *handle, struct block_map *map,
                        const struct block_request *request, struct block_range *given)
 {
-    int err = blocks_allocate(handle, map->volume, request, given);
-    if (err || !map->is_disowned)
+    uint32_t cluster = blocks_per_cluster(&map->volume->geometry);
+    struct block_request allowed = *request;
+    allowed.count = quota_take_blocks(map->payers, round_up(request->count, cluster), cluster,
+                                      request->space_class);
+    int err = allowed.count ? blocks_allocate(handle, map->volume, &allowed, given) : -EDQUOT;
+    uint64_t count = err ? 0 : given->end - given->first;
+    *map->block_count += count;
+    quota_give_back(map->payers, (struct quota_usage){.blocks = allowed.count - count});
+    if (err)
         return err;
-    return blocks_disown(handle, map->volume, given->first, given->end - given->first);
+    return map->is_disowned
+               ? blocks_disown(handle, map->volume, given->first, given->end - given->first)
+               : 0;
 }
 
 int map_free_range(struct handle *handle, struct block_map *map, uint64_t pblk, uint32_t count)
 {
+    map_charge(map, -(int64_t)round_up(count, blocks_per_cluster(&map->volume->geometry)));
     if (!map->is_disowned)
         return blocks_free(handle, map->volume, pblk, count);
     blocks_free_disowned(handle, map->volume, pblk, count);
@@ -122,7 +136,6 @@ int map_block_allocate(struct handle *handle, struct block_map *map, enum block_
     int err = map_allocate_range(handle, map, &request, &given);
     if (err)
         return err;
-    map_charge(map, 1);
     *buffer = buffer_create(volume->cache, given.first, buffer_kind(kind, map->ino));
     return 0;
 }
@@ -130,9 +143,10 @@ int map_block_allocate(struct handle *handle, struct block_map *map, enum block_
 int map_block_free(struct handle *handle, struct block_map *map, uint64_t pblk)
 {
     journal_forget(handle, pblk);
-    map_charge(map, -1);
-    return map->volume->is_replaying ? blocks_free_at_once(handle, map->volume, pblk)
-                                     : map_free_range(handle, map, pblk, 1);
+    if (!map->volume->is_replaying)
+        return map_free_range(handle, map, pblk, 1);
+    map_charge(map, -(int64_t)blocks_per_cluster(&map->volume->geometry));
+    return blocks_free_at_once(handle, map->volume, pblk);
 }
 
 static int apply(struct handle *handle, struct block_map *map, const struct extent *change,
@@ -149,15 +163,16 @@ static int apply(struct handle *handle, struct block_map *map, const struct exte
     return err;
 }
 
-static int fill_hole(struct handle *handle, struct block_map *map, const struct fill *fill,
-                     struct extent *run)
+static int allocate_run(struct handle *handle, struct block_map *map, const struct fill *fill,
+                        struct extent *run)
 {
     struct volume *volume = map->volume;
     uint32_t group = group_of_inode(&volume->geometry, map->ino);
+    uint32_t skip = offset_in_cluster(&volume->geometry, run->lblk);
     struct block_request request = {
         .goal = run->pblk,
         .group = group - group % volume->geometry.groups_per_flex,
-        .count = run->length,
+        .count = skip + run->length,
         .growing_room = fill->growing_room,
         .space_class = fill->space_class,
     };
@@ -167,16 +182,31 @@ static int fill_hole(struct handle *handle, struct block_map *map, const struct 
     int err = map_allocate_range(handle, map, &request, &given);
     if (err)
         return err;
-    run->pblk = given.first;
-    run->length = given.end - given.first;
+    run->pblk = given.first + skip;
+    run->length = min_u64(run->length, given.end - run->pblk);
     err = apply(handle, map, run, max_u64(fill->space_class, SPACE_POOL));
     if (!err) {
-        map_charge(map, run->length);
         map->last_pblk = given.end - 1;
         return 0;
     }
-    int undo_err = map_free_range(handle, map, run->pblk, run->length);
+    int undo_err = map_free_range(handle, map, given.first, given.end - given.first);
     return undo_err ? undo_err : err;
+}
+
+static int fill_hole(struct handle *handle, struct block_map *map, const struct fill *fill,
+                     struct extent *run)
+{
+    if (map->volume->geometry.cluster_shift == 0)
+        return allocate_run(handle, map, fill, run);
+    bool is_implied = false;
+    int err = map->kind == MAP_EXTENTS
+                  ? cluster_fit_hole(map, run, &is_implied)
+                  : volume_damaged(map->volume, "it has indirect blocks, which bigalloc rules out",
+                                   "inode %" PRIu32, map->ino);
+    if (err)
+        return err;
+    return is_implied ? apply(handle, map, run, max_u64(fill->space_class, SPACE_POOL))
+                      : allocate_run(handle, map, fill, run);
 }
 
 static int fill_run(struct handle *handle, struct block_map *map, const struct fill *fill,
@@ -198,7 +228,7 @@ int map_fill(struct handle *handle, struct block_map *map, const struct fill *fi
              struct extent *done)
 {
     lock_exclusive(&map->lock, RANK_BLOCK_MAP);
-    int err = look_up_on_disk(map, fill->lblk, done);
+    int err = map_lookup_locked(map, fill->lblk, done);
     if (!err)
         err = fill_run(handle, map, fill, done);
     unlock(&map->lock, RANK_BLOCK_MAP);
@@ -212,16 +242,21 @@ static int free_run(struct handle *handle, struct block_map *map, struct extent 
     if (holds_metadata)
         run->length = min_u64(run->length, METADATA_BLOCKS_PER_STEP);
 
-    int err =
-        apply(handle, map, &(struct extent){run->lblk, run->length, 0, EXTENT_HOLE}, SPACE_POOL);
+    struct block_range own;
+    int err = cluster_find_own(map, run, CLUSTERS_UNSHARED, &own);
+    if (!err)
+        err = apply(handle, map, &(struct extent){run->lblk, run->length, 0, EXTENT_HOLE},
+                    SPACE_POOL);
     if (err)
         return err;
-    map_charge(map, -(int64_t)run->length);
     for (uint32_t i = 0; holds_metadata && i < run->length; i++)
         journal_forget(handle, run->pblk + i);
+    /* Data in a cluster that stays is not revoked: the file may log that block again at once. */
+    if (own.first == own.end)
+        return 0;
     if (!holds_metadata)
-        journal_forget_data(handle, run->pblk, run->length);
-    return map_free_range(handle, map, run->pblk, run->length);
+        journal_forget_data(handle, own.first, own.end - own.first);
+    return map_free_range(handle, map, own.first, own.end - own.first);
 }
 
 int map_free(struct handle *handle, struct block_map *map, uint32_t *lblk, uint32_t end,
@@ -229,7 +264,7 @@ int map_free(struct handle *handle, struct block_map *map, uint32_t *lblk, uint3
 {
     struct extent run;
     lock_exclusive(&map->lock, RANK_BLOCK_MAP);
-    int err = look_up_on_disk(map, *lblk, &run);
+    int err = map_lookup_locked(map, *lblk, &run);
     if (!err) {
         run.length = min_u64(run.length, end - *lblk);
         if (run.state != EXTENT_HOLE)
@@ -260,9 +295,14 @@ static int place_run(struct handle *handle, struct block_map *map, const struct 
         indirect_shape_request(map, run->lblk, &request);
         run->length = request.count;
     }
-    int err = apply(handle, map, run, SPACE_PROMISED);
+    /* Only the number of clusters matters, so the run's place in the file will do. */
+    struct block_range own;
+    int err = cluster_find_own(map, &(struct extent){run->lblk, run->length, run->lblk, run->state},
+                               CLUSTERS_UNSHARED, &own);
     if (!err)
-        map_charge(map, (int64_t)(is_mapped - was_mapped) * run->length);
+        err = apply(handle, map, run, SPACE_PROMISED);
+    if (!err)
+        map_charge(map, (is_mapped - was_mapped) * (int64_t)(own.end - own.first));
     return err;
 }
 
@@ -271,7 +311,7 @@ int map_place(struct handle *handle, struct block_map *map, struct extent *rest)
     struct extent old;
     struct extent run = *rest;
     lock_exclusive(&map->lock, RANK_BLOCK_MAP);
-    int err = look_up_on_disk(map, rest->lblk, &old);
+    int err = map_lookup_locked(map, rest->lblk, &old);
     if (!err)
         err = place_run(handle, map, &old, &run);
     unlock(&map->lock, RANK_BLOCK_MAP);

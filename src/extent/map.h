@@ -8,12 +8,14 @@
 #pragma once
 
 #include "alloc/blocks.h"
+#include "alloc/quota_limits.h"
 #include "format/extent_node.h"
 
 /* At each level, a node and its new sibling's allocation. */
 #define MAP_NODE_CREDITS ((EXTENT_MAX_DEPTH + 1) * (2 + BLOCK_ALLOC_CREDITS))
+#define INODE_STORE_CREDITS (1 + QUOTA_CREDITS)
 /* With the data's allocation and the inode. */
-#define MAP_STEP_CREDITS (MAP_NODE_CREDITS + BLOCK_ALLOC_CREDITS + 1)
+#define MAP_STEP_CREDITS (MAP_NODE_CREDITS + BLOCK_ALLOC_CREDITS + INODE_STORE_CREDITS)
 
 /* The memory that all preloaded maps share. Those of closed files give way when it runs out. */
 struct preload_budget {
@@ -34,6 +36,7 @@ struct block_map {
     enum map_kind kind; /* changes only while the owner excludes all but map_open() */
     extent_node *root;
     uint64_t *block_count;
+    struct quota_payers *payers; /* NULL where no limits are enforced */
     uint32_t ino;
     uint32_t seed;
     struct fiber_lock lock;
@@ -83,7 +86,7 @@ struct block_format map_block_format(const struct block_map *map);
 /* The run that starts at `lblk`, which must be below LBLK_END. */
 int map_lookup(struct block_map *map, uint32_t lblk, struct extent *run);
 uint64_t map_block_count(struct block_map *map);
-/* The one place where a file gains or loses blocks, of any kind. */
+/* Changes the owner's count of blocks, and its quota, by whole clusters. */
 void map_charge(struct block_map *map, int64_t blocks);
 uint64_t map_max_bytes(const struct block_map *map);
 /* The most blocks that the map itself is expected to need for one more block of data. */
@@ -92,7 +95,10 @@ unsigned map_growth_blocks(const struct block_map *map, uint32_t lblk);
 /* Zero `*blocks` first. -EUCLEAN if there are more than the map's count says. */
 int map_list_blocks(struct block_map *map, bool holds_metadata, struct map_blocks *blocks);
 
-/* blocks_allocate() and blocks_free(), for any block of the map's owner. They take no lock. */
+/*
+ * blocks_allocate() and blocks_free(), for any block of the map's owner, who is charged for them.
+ * They take no lock.
+ */
 int map_allocate_range(struct handle *handle, struct block_map *map,
                        const struct block_request *request, struct block_range *given);
 int map_free_range(struct handle *handle, struct block_map *map, uint64_t pblk, uint32_t count);
@@ -108,6 +114,17 @@ int map_free(struct handle *handle, struct block_map *map, uint32_t *lblk, uint3
  * that. The bitmaps hear nothing of the data blocks.
  */
 int map_place(struct handle *handle, struct block_map *map, struct extent *rest);
+
+/* clusters.c: for bigalloc, where a file maps single blocks but owns whole clusters. */
+/*
+ * Shortens a hole to blocks that need new clusters, or to *implied* ones, whose cluster the file
+ * has already. For those it sets `pblk`.
+ */
+int map_fit_hole(struct block_map *map, struct extent *hole, bool *is_implied);
+/* Where an earlier block of its cluster puts that block; 0 if none is mapped. */
+int map_earlier_in_cluster(struct block_map *map, uint32_t lblk, uint64_t *pblk);
+/* The clusters in which a mapped run has the file's first block. The range may be empty. */
+int map_clusters_begun(struct block_map *map, const struct extent *run, struct block_range *own);
 
 void preload_budget_init(struct preload_budget *budget, uint64_t bytes);
 /*

@@ -47,6 +47,7 @@ struct file_write {
     size_t bytes;
     enum space_class space_class;
     bool is_direct;
+    bool ignores_quota; /* its writer has been told that it succeeded */
 };
 
 static inline void file_write_advance(struct file_write *write, size_t bytes)

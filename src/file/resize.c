@@ -257,10 +257,11 @@ int file_allocate(struct inode *inode, int mode, uint64_t offset, uint64_t bytes
     }
     /*
      * Dirty pages in the range go first: they may carry the file's size to the disk, and their
-     * reservations hold only while their blocks' states stay the same.
+     * reservations hold only while their clusters stay as they are.
      */
-    err = writeback_range_locked(inode, offset >> geometry->block_shift,
-                                 div_round_up(allocation.to, geometry->block_bytes));
+    uint64_t end =
+        round_up(div_round_up(allocation.to, geometry->block_bytes), blocks_per_cluster(geometry));
+    err = writeback_range_locked(inode, offset >> geometry->block_shift, min_u64(end, LBLK_END));
     if (err)
         return err;
     if (mode & FALLOC_FL_PUNCH_HOLE)

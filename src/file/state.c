@@ -21,6 +21,8 @@ void file_table_destroy(struct file_table *files)
 
 void file_release_space(struct inode *inode, struct reservation reserved)
 {
-    as_file(inode)->delayed_blocks -= reserved.data_blocks;
+    uint64_t blocks = (uint64_t)reserved.data_blocks << inode->volume->geometry.cluster_shift;
+    as_file(inode)->delayed_blocks -= blocks;
+    quota_give_back(inode->map.payers, (struct quota_usage){.blocks = blocks});
     space_unreserve(inode->volume, reserved);
 }

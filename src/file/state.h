@@ -16,7 +16,7 @@ struct file_inode {
     struct inode inode;
     struct fiber_lock contents_lock;
     struct fiber_lock writeback_lock;
-    _Atomic uint64_t delayed_blocks; /* promised to dirty pages */
+    _Atomic uint64_t delayed_blocks; /* promised to dirty pages; whole clusters */
     atomic_uint writers;             /* files that are open for writing */
     atomic_uint write_errors;
     atomic_uint reported_write_errors;

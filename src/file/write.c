@@ -108,23 +108,56 @@ static int check_can_grow(const struct inode *inode)
     return -EFBIG;
 }
 
+/*
+ * Under bigalloc a page needs no cluster of its own if an earlier block has one, or has reserved
+ * it. A later block would not do, since a truncation could take it away.
+ */
+static bool has_cluster(struct inode *inode, uint32_t lblk)
+{
+    if (offset_in_cluster(&inode->volume->geometry, lblk) == 0)
+        return false;
+    uint64_t pblk;
+    if (map_earlier_in_cluster(&inode->map, lblk, &pblk) == 0 && pblk != 0)
+        return true;
+    struct page *previous = page_find(inode->volume->cache, &inode->pages, lblk - 1);
+    bool is_dirty = previous && page_wait_stable(previous) == PAGE_DIRTY;
+    page_put(inode->volume->cache, previous);
+    return is_dirty;
+}
+
+static int reserve(struct inode *inode, const struct page *page, const struct file_write *write)
+{
+    struct quota_usage usage = {.blocks = (uint64_t)page->reserves_data
+                                          << inode->volume->geometry.cluster_shift};
+    int err = check_can_grow(inode);
+    if (!err)
+        err = quota_take(inode->map.payers, usage,
+                         write->ignores_quota ? SPACE_ROOT : write->space_class);
+    if (err)
+        return err;
+    err =
+        space_reserve(inode->volume, (struct reservation){page->reserves_data, page->reserves_tree},
+                      write->space_class);
+    if (err)
+        quota_give_back(inode->map.payers, usage);
+    else
+        as_file(inode)->delayed_blocks += usage.blocks;
+    return err;
+}
+
 static int make_dirty(struct inode *inode, uint32_t lblk, enum extent_state state,
-                      enum space_class space_class, const struct target *target)
+                      const struct file_write *write, const struct target *target)
 {
     if (target->is_dirty)
         return 0;
     struct cache *cache = inode->volume->cache;
     struct page *page = target->page;
-    page->reserves_data = state == EXTENT_HOLE;
+    page->reserves_data = state == EXTENT_HOLE && !has_cluster(inode, lblk);
     page->reserves_tree = state != EXTENT_WRITTEN ? map_growth_blocks(&inode->map, lblk) : 0;
     if (page->reserves_tree) {
-        struct reservation wanted = {page->reserves_data, page->reserves_tree};
-        int err = check_can_grow(inode);
-        if (!err)
-            err = space_reserve(inode->volume, wanted, space_class);
+        int err = reserve(inode, page, write);
         if (err)
             return err;
-        as_file(inode)->delayed_blocks += page->reserves_data;
     }
     if (target->is_new)
         ASSERT(!page_insert(cache, &inode->pages, lblk, page, PAGE_CLEAN));
@@ -159,7 +192,8 @@ int file_zero_within_block(struct inode *inode, uint64_t from, uint64_t to, bool
         target.is_dirty || (files_of(inode)->policy.logs_new_data && run.state == EXTENT_WRITTEN &&
                             !device_is_flushed(inode->volume->device, inode->flush_ticket));
     if (bytes && (may_differ || !all_zero(bytes, to - from)) &&
-        !(err = make_dirty(inode, lblk, run.state, SPACE_POOL, &target))) {
+        !(err = make_dirty(inode, lblk, run.state, &(struct file_write){.space_class = SPACE_POOL},
+                           &target))) {
         memset(bytes, 0, to - from);
         note_changed(target.page, 0, geometry->block_bytes);
         flusher_queue(inode);
@@ -180,7 +214,7 @@ static int write_one_block(struct inode *inode, struct file_write *write, uint64
     struct target target;
     int err = prepare(inode, lblk, length == geometry->block_bytes ? write : NULL, run, &target);
     if (!err)
-        err = make_dirty(inode, lblk, run->state, write->space_class, &target);
+        err = make_dirty(inode, lblk, run->state, write, &target);
     if (!err) {
         if (target.page->data != write->data)
             memcpy(target.page->data + skip, write->data, length);

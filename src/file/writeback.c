@@ -139,18 +139,23 @@ static bool holds_new_data(const struct inode *inode, const struct extent *run)
     return run->state != EXTENT_WRITTEN || end > inode->record.disk_size;
 }
 
-/* Replay would undo a write in place to a live block. A free block is never live. */
-static void settle_route(const struct writeback *writeback, struct placement *placement)
+/* Replay would undo a write in place to a live block. A free cluster has none. */
+static int settle_route(const struct writeback *writeback, struct placement *placement)
 {
     struct journal *journal = writeback->inode->volume->journal;
     struct extent *run = &placement->run;
+    bool has_blocks = run->state != EXTENT_HOLE;
+    int err = !has_blocks && writeback->inode->volume->geometry.cluster_shift > 0
+                  ? map_fit_hole(&writeback->inode->map, run, &has_blocks)
+                  : 0;
     if (files_of(writeback->inode)->policy.logs_new_data && holds_new_data(writeback->inode, run))
         placement->route = ROUTE_LOG;
-    if (placement->route != ROUTE_LOG && run->state != EXTENT_HOLE &&
+    if (placement->route != ROUTE_LOG && has_blocks &&
         journal_data_is_live(journal, run->pblk, &run->length))
         placement->route = ROUTE_LOG;
     if (placement->route == ROUTE_LOG)
         run->length = min_u64(run->length, MAX_LOGGED_RUN);
+    return err;
 }
 
 /* Returns how many of the pages it dealt with. */
@@ -165,8 +170,9 @@ static uint32_t write_run(const struct writeback *writeback, enum route route, u
     int err = journal_is_aborted(journal) ? -EROFS : map_lookup(&inode->map, lblk, run);
     run->lblk = lblk;
     run->length = err ? count : min_u64(run->length, count);
+    if (!err)
+        err = settle_route(writeback, &placement);
     if (!err) {
-        settle_route(writeback, &placement);
         exposes = run->state != EXTENT_WRITTEN || size_after(inode, run) != inode->record.disk_size;
         placement.changes_inode = exposes || has_times_to_store(writeback);
         if (placement.changes_inode || placement.route == ROUTE_LOG)

@@ -54,8 +54,7 @@ bool group_lies_in_volume(const struct geometry *geometry, const struct group_re
 bool group_block_count_is_possible(const struct geometry *geometry, uint32_t group,
                                    const struct group_record *record)
 {
-    return (uint64_t)record->free_blocks << geometry->cluster_shift <=
-           round_up(group_block_count(geometry, group), 1U << geometry->cluster_shift);
+    return record->free_clusters <= group_cluster_count(geometry, group);
 }
 
 bool group_inode_counts_are_possible(const struct geometry *geometry,
@@ -74,7 +73,7 @@ const char *group_record_decode(const struct geometry *geometry, uint32_t group,
         .block_bitmap = join_halves(disk.bg_block_bitmap, disk.bg_block_bitmap_hi),
         .inode_bitmap = join_halves(disk.bg_inode_bitmap, disk.bg_inode_bitmap_hi),
         .inode_table = join_halves(disk.bg_inode_table, disk.bg_inode_table_hi),
-        .free_blocks = disk.bg_free_blocks_count | (uint32_t)disk.bg_free_blocks_count_hi << 16,
+        .free_clusters = disk.bg_free_blocks_count | (uint32_t)disk.bg_free_blocks_count_hi << 16,
         .free_inodes = disk.bg_free_inodes_count | (uint32_t)disk.bg_free_inodes_count_hi << 16,
         .directories = disk.bg_used_dirs_count | (uint32_t)disk.bg_used_dirs_count_hi << 16,
     };
@@ -100,11 +99,11 @@ void group_record_encode(const struct geometry *geometry, uint32_t group,
                          const struct group_record *record, void *raw)
 {
     struct ext4_group_desc *disk = raw;
-    disk->bg_free_blocks_count = record->free_blocks;
+    disk->bg_free_blocks_count = record->free_clusters;
     disk->bg_free_inodes_count = record->free_inodes;
     disk->bg_used_dirs_count = record->directories;
     if (is_wide(geometry)) {
-        disk->bg_free_blocks_count_hi = record->free_blocks >> 16;
+        disk->bg_free_blocks_count_hi = record->free_clusters >> 16;
         disk->bg_free_inodes_count_hi = record->free_inodes >> 16;
         disk->bg_used_dirs_count_hi = record->directories >> 16;
     }

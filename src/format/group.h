@@ -8,7 +8,7 @@ struct group_record {
     uint64_t block_bitmap;
     uint64_t inode_bitmap;
     uint64_t inode_table;
-    uint32_t free_blocks;
+    uint32_t free_clusters;
     uint32_t free_inodes;
     uint32_t directories;
     uint32_t unused_inodes; /* at the end of the table, never yet written */
@@ -56,6 +56,28 @@ static inline uint32_t group_of_block(const struct geometry *geometry, uint64_t 
 static inline uint32_t blocks_to_group_end(const struct geometry *geometry, uint64_t pblk)
 {
     return group_first_block(geometry, group_of_block(geometry, pblk) + 1) - pblk;
+}
+
+/* A bit of a block bitmap stands for a *cluster*, which is one block except under bigalloc. */
+static inline uint32_t blocks_per_cluster(const struct geometry *geometry)
+{
+    return 1U << geometry->cluster_shift;
+}
+
+static inline uint64_t clusters_for(const struct geometry *geometry, uint64_t blocks)
+{
+    return (blocks + blocks_per_cluster(geometry) - 1) >> geometry->cluster_shift;
+}
+
+/* For a block of the volume or of a file, whose clusters line up. */
+static inline uint32_t offset_in_cluster(const struct geometry *geometry, uint64_t block)
+{
+    return block & (blocks_per_cluster(geometry) - 1);
+}
+
+static inline uint32_t group_cluster_count(const struct geometry *geometry, uint32_t group)
+{
+    return clusters_for(geometry, group_block_count(geometry, group));
 }
 
 static inline uint32_t group_of_inode(const struct geometry *geometry, uint32_t ino)

@@ -87,6 +87,11 @@ static void encode_time(struct timespec time, uint32_t *seconds, uint32_t *extra
     *extra = epoch | (uint32_t)time.tv_nsec << EPOCH_BITS;
 }
 
+bool inode_record_has_project(const struct inode_record *record)
+{
+    return record->extra_bytes >= FIELD_AT(i_projid) + sizeof(uint32_t) - BASE_BYTES;
+}
+
 struct timespec inode_time_clamp(uint16_t extra_bytes, struct timespec time)
 {
     /* The extra parts of ctime, mtime and atime end there. */
@@ -155,6 +160,7 @@ const char *inode_record_decode(const struct geometry *geometry, const uint8_t *
         .extra_bytes = raw.i_extra_isize,
         .uid = raw.i_uid | (uint32_t)raw.osd2.linux2.l_i_uid_high << 16,
         .gid = raw.i_gid | (uint32_t)raw.osd2.linux2.l_i_gid_high << 16,
+        .project = geometry->has_projects ? raw.i_projid : 0,
         .flags = raw.i_flags & ~EXT4_HUGE_FILE_FL,
         .generation = raw.i_generation,
         .disk_size = join_halves(
@@ -193,6 +199,8 @@ void inode_record_encode(const struct geometry *geometry, const struct inode_rec
     raw.osd2.linux2.l_i_uid_high = record->uid >> 16;
     raw.i_gid = record->gid;
     raw.osd2.linux2.l_i_gid_high = record->gid >> 16;
+    if (geometry->has_projects)
+        raw.i_projid = record->project;
     raw.i_flags = record->flags;
     raw.i_generation = record->generation;
     raw.i_size = record->disk_size;

@@ -15,6 +15,7 @@ struct inode_record {
     uint16_t extra_bytes; /* i_extra_isize; never encoded */
     uint32_t uid;
     uint32_t gid;
+    uint32_t project; /* 0 without the feature */
     uint32_t flags;
     uint32_t generation;
     uint64_t disk_size; /* trails the file's size until its data has blocks */
@@ -44,6 +45,8 @@ const char *inode_record_decode(const struct geometry *geometry, const uint8_t *
                                 struct inode_record *record);
 void inode_record_encode(const struct geometry *geometry, const struct inode_record *record,
                          uint8_t *slot);
+
+bool inode_record_has_project(const struct inode_record *record);
 
 /* The nearest time that an inode with so many bytes of extra fields can hold. */
 struct timespec inode_time_clamp(uint16_t extra_bytes, struct timespec time);

@@ -85,6 +85,7 @@ static void parse_features(const struct ext2_super_block *super, struct geometry
     geometry->has_sparse_super2 = super->s_feature_compat & EXT4_FEATURE_COMPAT_SPARSE_SUPER2;
     geometry->has_large_dir = super->s_feature_incompat & EXT4_FEATURE_INCOMPAT_LARGEDIR;
     geometry->has_xattr_inodes = super->s_feature_incompat & EXT4_FEATURE_INCOMPAT_EA_INODE;
+    geometry->has_projects = super->s_feature_ro_compat & EXT4_FEATURE_RO_COMPAT_PROJECT;
     geometry->has_casefold = super->s_feature_incompat & EXT4_FEATURE_INCOMPAT_CASEFOLD;
     geometry->folds_only_utf8 = super->s_encoding_flags & EXT4_ENC_STRICT_MODE_FL;
     geometry->foreign_inode_flags = foreign_inode_flags(super);
@@ -131,6 +132,8 @@ static const char *parse_groups(const struct ext2_super_block *super, struct geo
     if (geometry->blocks_per_group < 8 || geometry->blocks_per_group % 8 != 0 ||
         geometry->blocks_per_group > (uint64_t)geometry->block_bytes * 8 << geometry->cluster_shift)
         return "bad number of blocks per group";
+    if (geometry->blocks_per_group % (8U << geometry->cluster_shift) != 0)
+        return "bad number of clusters per group";
     if (!is_power_of_two(geometry->descriptor_bytes) ||
         geometry->descriptor_bytes > MAX_DESCRIPTOR_BYTES ||
         (wide && geometry->descriptor_bytes < EXT2_MIN_DESC_SIZE_64BIT))
@@ -220,6 +223,14 @@ const char *superblock_parse(const struct ext2_super_block *super, struct geomet
     geometry->max_file_bytes = max_file_bytes(geometry);
     const char *problem = parse_groups(super, geometry);
     return problem ? problem : parse_inodes(super, geometry);
+}
+
+bool superblock_owns_inode(const struct ext2_super_block *super, const struct geometry *geometry,
+                           uint32_t ino)
+{
+    return ino < geometry->first_user_ino || ino == super->s_journal_inum ||
+           ino == super->s_orphan_file_inum || ino == super->s_usr_quota_inum ||
+           ino == super->s_grp_quota_inum || ino == super->s_prj_quota_inum;
 }
 
 const char *superblock_set_backup(struct geometry *geometry, uint64_t at)

@@ -53,6 +53,7 @@ struct geometry {
     bool has_large_dir;
     bool has_huge_file;
     bool has_xattr_inodes;
+    bool has_projects;
     bool has_casefold;
     bool folds_only_utf8;         /* strict mode: where case is folded, other names are invalid */
     uint32_t foreign_inode_flags; /* of features that the volume lacks */
@@ -72,6 +73,10 @@ void superblock_allow_features(struct ext2_super_block *super);
 const char *superblock_parse(const struct ext2_super_block *super, struct geometry *geometry);
 /* For a superblock that was found at byte `at`: makes the mount go by it and its descriptors. */
 const char *superblock_set_backup(struct geometry *geometry, uint64_t at);
+
+/* True for the reserved numbers, the root's too, and for the files that the superblock names. */
+bool superblock_owns_inode(const struct ext2_super_block *super, const struct geometry *geometry,
+                           uint32_t ino);
 
 static inline bool superblock_is_backup(const struct geometry *geometry)
 {

@@ -10,6 +10,7 @@ typedef struct ext2_ext_attr_entry area_entry;
 enum {
     END_MARK_BYTES = 4,
     MAX_NAME_BYTES = 255,
+    MAX_VALUE_BYTES = 1 << 24,
 };
 
 static const char *const PREFIXES[] = {
@@ -91,6 +92,8 @@ const char *xattr_area_parse(const struct geometry *geometry, const uint8_t *are
         if ((entry->e_value_inum != 0 && !geometry->has_xattr_inodes) || value_at > bytes ||
             padded > bytes - value_at)
             return "bad xattr value";
+        if (entry->e_value_inum && entry->e_value_size > MAX_VALUE_BYTES)
+            return "an xattr's value is too long";
         if (memchr(entry + 1, 0, entry->e_name_len))
             return "bad xattr name";
         values_from = min_u64(values_from, value_at);
@@ -103,10 +106,16 @@ const char *xattr_area_parse(const struct geometry *geometry, const uint8_t *are
                                entry->e_value_size,
                                place,
                                entry->e_value_inum,
+                               entry->e_hash,
                            });
     }
     bool overlaps = values_from < at + END_MARK_BYTES || value_total > bytes - values_from;
     return overlaps ? "xattr values overlap" : NULL;
+}
+
+static size_t bytes_in_area(const struct xattr *xattr)
+{
+    return xattr->value_ino ? 0 : round_up(xattr->value_bytes, 4);
 }
 
 bool xattr_area_fits(const struct xattr_list *list, enum xattr_place place, size_t bytes)
@@ -114,8 +123,7 @@ bool xattr_area_fits(const struct xattr_list *list, enum xattr_place place, size
     size_t needed = 0;
     for (size_t i = 0; i < list->count; i++)
         if (list->items[i].place == place)
-            needed += entry_bytes(list->items[i].key.name.length) +
-                      round_up(list->items[i].value_bytes, 4);
+            needed += entry_bytes(list->items[i].key.name.length) + bytes_in_area(&list->items[i]);
     return needed == 0 || header_bytes(place) + needed + END_MARK_BYTES <= bytes;
 }
 
@@ -146,6 +154,11 @@ static uint32_t entry_hash(struct name name, const uint8_t *padded_value, size_t
     return hash;
 }
 
+uint32_t xattr_entry_hash(struct name name, uint32_t value_checksum)
+{
+    return entry_hash(name, (const uint8_t *)&value_checksum, sizeof(value_checksum));
+}
+
 void xattr_area_pack(struct xattr_list *list, enum xattr_place place, uint8_t *area, size_t bytes)
 {
     ASSERT(xattr_area_fits(list, place, bytes));
@@ -159,7 +172,7 @@ void xattr_area_pack(struct xattr_list *list, enum xattr_place place, uint8_t *a
         const struct xattr *xattr = &list->items[i];
         if (xattr->place != place)
             continue;
-        size_t padded = round_up(xattr->value_bytes, 4);
+        size_t padded = bytes_in_area(xattr);
         value_at -= padded;
         if (padded)
             memcpy(area + value_at, xattr->value, xattr->value_bytes);
@@ -168,8 +181,10 @@ void xattr_area_pack(struct xattr_list *list, enum xattr_place place, uint8_t *a
             .e_name_len = xattr->key.name.length,
             .e_name_index = xattr->key.space,
             .e_value_offs = padded ? value_at - value_base(place) : 0,
+            .e_value_inum = xattr->value_ino,
             .e_value_size = xattr->value_bytes,
-            .e_hash = entry_hash(xattr->key.name, area + value_at, padded),
+            .e_hash = xattr->value_ino ? xattr->entry_hash
+                                       : entry_hash(xattr->key.name, area + value_at, padded),
         };
         memcpy(entry + 1, xattr->key.name.text, xattr->key.name.length);
         block_hash = rotate_in(block_hash, 16, entry->e_hash);

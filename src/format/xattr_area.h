@@ -29,7 +29,8 @@ struct xattr {
     const uint8_t *value;
     uint32_t value_bytes;
     enum xattr_place place;
-    uint32_t value_ino; /* under ea_inode: where the value is, unless this is 0 */
+    uint32_t value_ino;  /* under ea_inode: where the value is, unless this is 0 */
+    uint32_t entry_hash; /* with `value_ino` */
 };
 
 struct xattr_list {
@@ -44,6 +45,9 @@ const char *xattr_space_prefix(uint8_t space);
 
 void xattr_list_add(struct xattr_list *list, const struct xattr *xattr);
 struct xattr *xattr_list_find(const struct xattr_list *list, struct xattr_key key);
+
+/* For an entry whose value is in an inode, and has that checksum. */
+uint32_t xattr_entry_hash(struct name name, uint32_t value_checksum);
 
 /* Verifies the area, and adds its attributes to `list` unless that is NULL. */
 const char *xattr_area_parse(const struct geometry *geometry, const uint8_t *area, size_t bytes,

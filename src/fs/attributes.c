@@ -120,7 +120,7 @@ int drop_privileges(struct fs *fs, const struct caller *caller, struct inode *in
         return 0;
 
     struct handle handle;
-    int err = journal_start(fs->journal, XATTR_CREDITS, &handle);
+    int err = journal_start(fs->journal, xattr_credits(inode, 0), &handle);
     if (err)
         return err;
     if (!inode->lacks_capability)
@@ -140,13 +140,29 @@ static void set_time(const struct inode *inode, struct timespec *field, struct t
         wanted.tv_nsec == UTIME_NOW ? now : inode_time_clamp(inode->record.extra_bytes, wanted);
 }
 
+int transfer_quota(struct fs *fs, const struct caller *caller, struct inode *inode,
+                   const struct inode_record *wanted)
+{
+    return quota_transfer(inode, wanted, as_file(inode)->delayed_blocks,
+                          caller_space_class(fs, caller));
+}
+
+static int bill_new_owner(struct fs *fs, const struct caller *caller, struct inode *inode,
+                          unsigned which, const struct stat *wanted)
+{
+    struct inode_record owned = inode->record;
+    owned.uid = which & SET_UID ? wanted->st_uid : owned.uid;
+    owned.gid = which & SET_GID ? wanted->st_gid : owned.gid;
+    return transfer_quota(fs, caller, inode, &owned);
+}
+
 static int set_fields(struct fs *fs, const struct caller *caller, struct inode *inode,
                       unsigned which, const struct stat *wanted)
 {
     struct inode_record *record = &inode->record;
     inode_expand(inode, caller_space_class(fs, caller));
     struct handle handle;
-    int err = journal_start(fs->journal, XATTR_CREDITS, &handle);
+    int err = journal_start(fs->journal, xattr_credits(inode, 0) + QUOTA_CREDITS, &handle);
     if (err)
         return err;
     if (which & SET_MODE)
@@ -199,8 +215,14 @@ static int change_attributes(struct fs *fs, const struct caller *caller, struct 
         err = drop_privileges(fs, caller, inode);
     if (!err && (which & SET_SIZE))
         err = file_truncate(inode, wanted->st_size);
-    if (!err)
-        err = set_fields(fs, caller, inode, which, wanted);
+    bool changes_owner = which & (SET_UID | SET_GID);
+    if (!err && changes_owner)
+        err = bill_new_owner(fs, caller, inode, which, wanted);
+    if (err)
+        return err;
+    err = set_fields(fs, caller, inode, which, wanted);
+    if (err && changes_owner)
+        quota_transfer(inode, &inode->record, as_file(inode)->delayed_blocks, SPACE_PROMISED);
     return err;
 }
 

@@ -8,7 +8,7 @@ static uint32_t inherited_flags(const struct inode *dir, mode_t mode)
         mask |= EXT2_SECRM_FL | EXT2_UNRM_FL | EXT2_COMPR_FL | EXT2_SYNC_FL | EXT2_NOCOMPR_FL |
                 EXT3_JOURNAL_DATA_FL | EXT2_NOTAIL_FL;
     if (S_ISDIR(mode))
-        mask |= EXT2_DIRSYNC_FL | EXT4_CASEFOLD_FL;
+        mask |= EXT2_DIRSYNC_FL | EXT4_CASEFOLD_FL | EXT4_PROJINHERIT_FL;
     return dir->record.flags & mask;
 }
 
@@ -21,6 +21,7 @@ static struct inode_record new_record(const struct fs *fs, const struct caller *
         .mode = node->mode & ~(has_default_acl ? 0 : caller->umask & ACCESSPERMS),
         .uid = caller->uid,
         .gid = caller->gid,
+        .project = has_flags(dir, EXT4_PROJINHERIT_FL) ? dir->record.project : 0,
         .flags = inherited_flags(dir, node->mode),
         .atime = now,
         .mtime = now,
@@ -41,6 +42,16 @@ static struct inode_record new_record(const struct fs *fs, const struct caller *
     return record;
 }
 
+int node_prepare(struct fs *fs, const struct caller *caller, struct inode *dir, unsigned *credits)
+{
+    /* A directory inherits two ACLs. */
+    *credits = INODE_CREATE_CREDITS + CONTENTS_ADD_CREDITS + 2 * xattr_credits(dir, 0);
+    if (!fs->files.inodes.quota)
+        return 0;
+    struct inode_record record = new_record(fs, caller, dir, &(struct new_node){0}, false);
+    return quota_prepare(&fs->files.inodes, &record);
+}
+
 int node_begin(struct fs *fs, struct handle *handle, const struct caller *caller, struct inode *dir,
                const struct new_node *node, struct inode **inode)
 {
@@ -48,10 +59,9 @@ int node_begin(struct fs *fs, struct handle *handle, const struct caller *caller
     struct acl *acl = NULL;
     int err = S_ISLNK(node->mode) ? 0 : inode_acl_get(dir, XATTR_SPACE_ACL_DEFAULT, &acl);
     struct inode_record record = new_record(fs, caller, dir, node, acl != NULL);
-    if (!err)
-        err = inode_create(handle, &fs->files.inodes, dir->ino, &record, inode);
-
     enum space_class space_class = caller_space_class(fs, caller);
+    if (!err)
+        err = inode_create_within_quota(handle, dir, &record, space_class, inode);
     if (!err && acl)
         err = inode_acl_inherit(handle, *inode, acl, space_class);
     if (!err && S_ISDIR(node->mode))
@@ -72,10 +82,12 @@ static int create_locked(struct fs *fs, const struct caller *caller, struct inod
         err = dir_prepare_change(dir, caller_space_class(fs, caller));
     if (!err && node->name)
         inode_expand(dir, caller_space_class(fs, caller));
+    unsigned credits;
+    if (!err)
+        err = node_prepare(fs, caller, dir, &credits);
     struct handle handle;
     if (!err)
-        err = journal_start(fs->journal, NODE_CREDITS + DIR_ADD_CREDITS + INODE_STORE_CREDITS,
-                            &handle);
+        err = journal_start(fs->journal, credits + DIR_ADD_CREDITS + INODE_STORE_CREDITS, &handle);
     if (err)
         return err;
 

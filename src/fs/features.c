@@ -18,13 +18,15 @@ enum {
                         EXT4_FEATURE_INCOMPAT_64BIT | EXT4_FEATURE_INCOMPAT_FLEX_BG |
                         EXT4_FEATURE_INCOMPAT_CSUM_SEED | EXT4_FEATURE_INCOMPAT_LARGEDIR |
                         EXT4_FEATURE_INCOMPAT_INLINE_DATA | EXT4_FEATURE_INCOMPAT_ENCRYPT |
-                        EXT4_FEATURE_INCOMPAT_CASEFOLD,
-    INCOMPAT_READABLE = EXT4_FEATURE_INCOMPAT_MMP | EXT4_FEATURE_INCOMPAT_EA_INODE,
+                        EXT4_FEATURE_INCOMPAT_CASEFOLD | EXT4_FEATURE_INCOMPAT_EA_INODE,
+    INCOMPAT_READABLE = EXT4_FEATURE_INCOMPAT_MMP,
     RO_COMPAT_WRITABLE = EXT2_FEATURE_RO_COMPAT_SPARSE_SUPER | EXT2_FEATURE_RO_COMPAT_LARGE_FILE |
                          EXT4_FEATURE_RO_COMPAT_HUGE_FILE | EXT4_FEATURE_RO_COMPAT_GDT_CSUM |
                          EXT4_FEATURE_RO_COMPAT_DIR_NLINK | EXT4_FEATURE_RO_COMPAT_EXTRA_ISIZE |
                          EXT4_FEATURE_RO_COMPAT_METADATA_CSUM |
-                         EXT4_FEATURE_RO_COMPAT_ORPHAN_PRESENT | EXT4_FEATURE_RO_COMPAT_VERITY,
+                         EXT4_FEATURE_RO_COMPAT_ORPHAN_PRESENT | EXT4_FEATURE_RO_COMPAT_VERITY |
+                         EXT4_FEATURE_RO_COMPAT_BIGALLOC | EXT4_FEATURE_RO_COMPAT_QUOTA |
+                         EXT4_FEATURE_RO_COMPAT_PROJECT,
 };
 
 static void append_name(char *names, size_t capacity, const char *name)
@@ -70,6 +72,9 @@ int check_features(struct fs_verdict *verdict, bool is_backup, struct reason *re
     if ((super->s_feature_compat & EXT3_FEATURE_COMPAT_HAS_JOURNAL) && super->s_journal_inum == 0)
         append_name(read_only, sizeof(verdict->read_only_features),
                     "an external journal (journal_dev)");
+    if ((super->s_feature_ro_compat & EXT4_FEATURE_RO_COMPAT_BIGALLOC) &&
+        !(super->s_feature_incompat & EXT3_FEATURE_INCOMPAT_EXTENTS))
+        append_name(read_only, sizeof(verdict->read_only_features), "bigalloc without extents");
     if (super->s_rev_level > EXT2_DYNAMIC_REV)
         append_name(read_only, sizeof(verdict->read_only_features), "a revision above 1");
     /* A backup's descriptors are out of date. */

@@ -3,7 +3,7 @@
 
 #define PROTECTING_FLAGS (EXT2_IMMUTABLE_FL | EXT2_APPEND_FL)
 #define VISIBLE_FLAGS (EXT2_FL_USER_VISIBLE | EXT4_VERITY_FL)
-#define DIRECTORY_FLAGS (EXT2_DIRSYNC_FL | EXT2_TOPDIR_FL | EXT4_CASEFOLD_FL)
+#define DIRECTORY_FLAGS (EXT2_DIRSYNC_FL | EXT2_TOPDIR_FL | EXT4_CASEFOLD_FL | EXT4_PROJINHERIT_FL)
 /* TOPDIR, and those from NODUMP on, are only stored, for backup tools and for the kernel. */
 #define SETTABLE_FLAGS                                                                             \
     (PROTECTING_FLAGS | EXT2_SYNC_FL | EXT2_NOATIME_FL | DIRECTORY_FLAGS | EXT2_NODUMP_FL |        \

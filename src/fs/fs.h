@@ -55,6 +55,7 @@ struct fs_config {
     _Atomic uint32_t reserved_uid; /* who may take the reserved blocks, besides root */
     _Atomic uint32_t reserved_gid; /* 0 for no group */
     _Atomic uint32_t max_dir_kib;  /* 0 for no limit */
+    unsigned enforced_quotas;      /* a bit for each quota_kind */
     bool preload;
     bool skips_replay; /* the device must then be read-only, if there is anything to replay */
     bool ignores_acls;
@@ -222,6 +223,10 @@ int fs_setattr(struct fs *fs, const struct caller *caller, struct inode *inode, 
 /* The flags of lsattr and chattr. */
 uint32_t fs_get_flags(struct inode *inode);
 int fs_set_flags(struct fs *fs, const struct caller *caller, struct inode *inode, uint32_t flags);
+
+uint32_t fs_get_project(struct inode *inode);
+int fs_set_project(struct fs *fs, const struct caller *caller, struct inode *inode,
+                   uint32_t project);
 
 /* Results are to free(). The list is names, each terminated. */
 int fs_getxattr(struct inode *inode, const char *name, uint8_t **value, size_t *bytes);

@@ -11,6 +11,8 @@
 #include "inode/ghost.h"
 #include "inode/orphan.h"
 #include "inode/posix_acl.h"
+#include "inode/quota.h"
+#include "inode/xattr_values.h"
 #include "sched/service.h"
 #include "source/stamp.h"
 
@@ -220,12 +222,20 @@ int check_can_remove(struct inode *dir, struct inode *victim);
 int check_victim_kind(struct inode *victim, bool means_directory);
 
 /* create.c */
-#define NODE_CREDITS (INODE_CREATE_CREDITS + CONTENTS_ADD_CREDITS + 2 * XATTR_CREDITS)
+/* Before the handle, with `dir` locked. Gives the credits that node_begin() will need. */
+int node_prepare(struct fs *fs, const struct caller *caller, struct inode *dir, unsigned *credits);
 /* A new inode in `dir` that has no name yet. It may be set even on failure: call node_finish(). */
 int node_begin(struct fs *fs, struct handle *handle, const struct caller *caller, struct inode *dir,
                const struct new_node *node, struct inode **inode);
 
+/* projects.c. With the inodes locked. */
+/* -EXDEV unless the inode may have a name in that directory. */
+int check_project(const struct inode *dir, const struct inode *inode);
+
 /* attributes.c */
+/* With the inode locked exclusively, and no handle: bills it to the ids of `wanted` from now on. */
+int transfer_quota(struct fs *fs, const struct caller *caller, struct inode *inode,
+                   const struct inode_record *wanted);
 /* With the inode locked exclusively: what a change of contents does to set-id and capabilities. */
 int drop_privileges(struct fs *fs, const struct caller *caller, struct inode *inode);
 /* With the inode locked: false if drop_privileges() is known to do nothing. */

@@ -81,6 +81,8 @@ static int link_locked(struct fs *fs, const struct caller *caller, struct inode 
     if (!err && inode->record.links >= EXT2_LINK_MAX)
         err = -EMLINK;
     if (!err)
+        err = check_project(dir, inode);
+    if (!err)
         err = dir_prepare_change(dir, caller_space_class(fs, caller));
     if (err)
         return err;

@@ -42,6 +42,8 @@ static int check_can_write(struct fs *fs, struct reason *refusal)
     const char *features = (*now.read_only_features ? &now : &fs->as_found)->read_only_features;
     if (*features)
         return give_reason(refusal, -EROFS, "it uses %s, which aiosfs cannot write", features);
+    if (quota_open(&fs->files.inodes, 0) != 0)
+        return refuse_after_error(refusal);
     if (fs->config.skips_replay)
         return give_reason(refusal, -EROFS, "it was mounted with norecovery");
     if (!fs->volume.geometry.has_journal && fs->config.data_mode == DATA_JOURNAL)

@@ -70,6 +70,20 @@ static int open_journal(struct fs *fs)
     return err;
 }
 
+static int check_quota_options(const struct fs *fs, const struct fs_verdict *verdict)
+{
+    static const char *const options[QUOTA_KINDS] = {"usrquota", "grpquota", "prjquota"};
+    for (int kind = 0; kind < QUOTA_KINDS; kind++)
+        if ((fs->config.enforced_quotas >> kind & 1) && !quota_file_ino(&verdict->super, kind))
+            return log_failure(-EINVAL,
+                               "%s keeps no such quota; leave out %s, or run tune2fs -Q %s",
+                               fs->device->path, options[kind], options[kind]);
+    if (fs->config.enforced_quotas && fs->config.client_owns_times)
+        return log_failure(-EINVAL, "quotas cannot be enforced on writes that the kernel has "
+                                    "accepted; leave out writeback_cache");
+    return 0;
+}
+
 static int check_verdict(const struct fs *fs, const struct fs_verdict *verdict)
 {
     const char *path = fs->device->path;
@@ -112,6 +126,8 @@ static int open_volume(struct fs *fs)
     int err = fs_probe(fs->device, &verdict);
     if (!err)
         err = check_verdict(fs, &verdict);
+    if (!err)
+        err = check_quota_options(fs, &verdict);
     if (!err && !fs->cache) {
         fs->as_found = verdict;
         struct cache_config config = fs->config.cache;
@@ -136,6 +152,8 @@ static int open_volume(struct fs *fs)
 
 static void close_volume(struct fs *fs)
 {
+    xattr_values_reap(&fs->files.inodes);
+    quota_close(&fs->files.inodes);
     file_table_destroy(&fs->files);
     if (fs->journal)
         journal_close(fs->journal);
@@ -208,6 +226,8 @@ static int recover(struct fs *fs)
 static int open_root(struct fs *fs)
 {
     int err = check_superblock(fs);
+    if (!err && (fs->config.enforced_quotas || !fs->device->read_only))
+        err = quota_open(&fs->files.inodes, fs->config.enforced_quotas);
     if (!err)
         err = inode_get(&fs->files.inodes, EXT2_ROOT_INO, INODE_BY_NAME, &fs->root);
     if (!err && !S_ISDIR(fs->root->type))
@@ -294,6 +314,7 @@ int fs_unmount(struct fs *fs)
 {
     service_stop(&fs->housekeeper);
     end_all_uses(fs);
+    xattr_values_reap(&fs->files.inodes);
     inode_put(fs->root);
     int err = fs->volume.journal ? writing_stop(fs) : 0;
     close_volume(fs);

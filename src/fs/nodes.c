@@ -17,10 +17,14 @@ bool caller_in_group(const struct caller *caller, gid_t gid)
 enum space_class caller_space_class(const struct fs *fs, const struct caller *caller)
 {
     gid_t group = fs->config.reserved_gid;
-    bool is_privileged = caller_is_root(caller) || fs->config.shares_reserved_blocks ||
+    if (caller->is_unprivileged)
+        return SPACE_USER;
+    if (caller_is_root(caller))
+        return SPACE_ROOT;
+    bool is_privileged = fs->config.shares_reserved_blocks ||
                          caller->uid == fs->config.reserved_uid ||
                          (group != 0 && caller_in_group(caller, group));
-    return is_privileged && !caller->is_unprivileged ? SPACE_ROOT : SPACE_USER;
+    return is_privileged ? SPACE_RESERVED : SPACE_USER;
 }
 
 static int check_name(const struct inode *dir, const char *name)

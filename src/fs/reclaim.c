@@ -65,7 +65,7 @@ int fs_trim(struct fs *fs, uint64_t first_byte, uint64_t bytes, uint64_t least_b
 
 bool fs_should_retry(struct fs *fs, int error, unsigned *tries)
 {
-    if (error != -ENOSPC || ++*tries > SPACE_RETRIES)
+    if ((error != -ENOSPC && error != -EDQUOT) || ++*tries > SPACE_RETRIES)
         return false;
     bool had_deletions = wait_for_deletions(fs);
     if (space_report(&fs->volume).can_reclaim)

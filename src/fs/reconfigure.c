@@ -35,6 +35,8 @@ int fs_can_reconfigure(const struct fs *fs, const struct fs_config *wanted, stru
         fixed = "acl";
     if (wanted->has_16bit_ids != config->has_16bit_ids)
         fixed = "nouid32";
+    if (wanted->enforced_quotas != config->enforced_quotas)
+        fixed = "a quota option";
     if (fixed)
         return give_reason(refusal, -EINVAL, "%s cannot change while it is mounted", fixed);
     /* Whether the volume still takes changes follows from the policy. */

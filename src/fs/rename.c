@@ -8,10 +8,8 @@
 
 #include <stdio.h>
 
-/* Two names, two "..", four inodes, a whiteout and a new entry. */
-#define RENAME_CREDITS                                                                             \
-    (4 * DIR_EDIT_CREDITS + 4 * INODE_STORE_CREDITS + INODE_CREATE_CREDITS + XATTR_CREDITS +       \
-     DIR_ADD_CREDITS)
+/* Two names, two "..", four inodes and a new entry. */
+#define RENAME_CREDITS (4 * DIR_EDIT_CREDITS + 4 * INODE_STORE_CREDITS + DIR_ADD_CREDITS)
 
 struct side {
     struct inode *dir;
@@ -114,6 +112,10 @@ static int check_move(struct move *move)
         err = check_can_remove(to->dir, to->inode);
     if (!err && to->inode && !exchanges)
         err = check_victim_kind(to->inode, holds_directory(from));
+    if (!err)
+        err = check_project(to->dir, from->inode);
+    if (!err && exchanges)
+        err = check_project(from->dir, to->inode);
     if (!err && crosses && holds_directory(from))
         err = find_parent_link(from);
     if (!err && crosses && exchanges && holds_directory(to))
@@ -200,9 +202,13 @@ static int move_locked(struct move *move)
     }
     if (!err && move->to.inode && !(move->flags & RENAME_EXCHANGE))
         survey_if_last_link(move->to.inode, &move->replaced);
+    unsigned whiteout_credits = 0;
+    if (!err && (move->flags & RENAME_WHITEOUT))
+        err = node_prepare(fs, move->caller, move->from.dir, &whiteout_credits);
     struct handle handle;
     if (!err)
-        err = journal_start(fs->journal, RENAME_CREDITS + move->replaced.credits, &handle);
+        err = journal_start(fs->journal, RENAME_CREDITS + move->replaced.credits + whiteout_credits,
+                            &handle);
     if (err)
         return err;
     if (move->flags & RENAME_WHITEOUT)

@@ -155,6 +155,7 @@ int fs_wake(struct fs *fs)
 
 int fs_end_change(struct fs *fs, int result)
 {
+    xattr_values_reap(&fs->files.inodes);
     int err = journal_stand(fs->journal);
     fs_allow_rest(fs);
     fs_note_change(fs);

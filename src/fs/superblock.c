@@ -56,7 +56,7 @@ static void store_free_counts(struct volume *volume)
     uint32_t free_inodes = 0;
     for (uint32_t number = 0; number < volume->geometry.group_count; number++) {
         struct group_record group = group_snapshot(volume, number);
-        free_blocks += group.free_blocks;
+        free_blocks += (uint64_t)group.free_clusters << volume->geometry.cluster_shift;
         free_inodes += group.free_inodes;
     }
     volume->super->s_free_blocks_count = free_blocks;

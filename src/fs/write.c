@@ -212,7 +212,8 @@ ssize_t fs_write(struct fs *fs, const struct caller *caller, struct fs_file *fil
         .fs = fs,
         .caller = caller,
         .file = file,
-        .rest = {offset, data, bytes, caller_space_class(fs, caller), flags & O_DIRECT},
+        .rest = {offset, data, bytes, caller_space_class(fs, caller), flags & O_DIRECT,
+                 caller->is_page_cache},
         .flags = flags,
         .expects_sync = file->writes_since_sync++ == 0 && file->syncs_each_write &&
                         !(flags & O_DSYNC) && bytes <= SMALL_SYNC_BYTES &&

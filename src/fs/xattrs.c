@@ -87,7 +87,7 @@ static int set_locked(struct fs *fs, const struct caller *caller, struct inode *
         return -EPERM;
     inode_expand(inode, change->space_class);
     struct handle handle;
-    int err = journal_start(fs->journal, XATTR_CREDITS, &handle);
+    int err = journal_start(fs->journal, xattr_credits(inode, change->bytes), &handle);
     if (err)
         return err;
     err = is_acl(change->key) ? set_acl(&handle, caller, inode, change)
@@ -111,11 +111,12 @@ int fs_setxattr(struct fs *fs, const struct caller *caller, struct inode *inode,
         err = fs_wake(fs);
     if (err)
         return err;
+    bool may_fit = bytes < fs->volume.geometry.block_bytes || fs->volume.geometry.has_xattr_inodes;
     unsigned tries = 0;
     do {
         inode_lock(inode);
         err = set_locked(fs, caller, inode, &change);
         inode_unlock(inode);
-    } while (bytes < fs->volume.geometry.block_bytes && fs_should_retry(fs, err, &tries));
+    } while (may_fit && fs_should_retry(fs, err, &tries));
     return fs_end_change(fs, err);
 }

@@ -118,12 +118,13 @@ static const struct {
 } EXTENDED_FLAGS[] = {
     {FS_IMMUTABLE_FL, FS_XFLAG_IMMUTABLE}, {FS_APPEND_FL, FS_XFLAG_APPEND},
     {FS_SYNC_FL, FS_XFLAG_SYNC},           {FS_NOATIME_FL, FS_XFLAG_NOATIME},
-    {FS_NODUMP_FL, FS_XFLAG_NODUMP},
+    {FS_NODUMP_FL, FS_XFLAG_NODUMP},       {FS_PROJINHERIT_FL, FS_XFLAG_PROJINHERIT},
 };
 
-static void reply_extended(fuse_req_t req, uint32_t flags)
+static void reply_extended(fuse_req_t req, struct inode *inode)
 {
-    struct fsxattr reply = {0};
+    uint32_t flags = fs_get_flags(inode);
+    struct fsxattr reply = {.fsx_projid = fs_get_project(inode)};
     for (size_t i = 0; i < ARRAY_LEN(EXTENDED_FLAGS); i++)
         reply.fsx_xflags |= flags & EXTENDED_FLAGS[i].flag ? EXTENDED_FLAGS[i].extended : 0;
     fuse_reply_ioctl(req, 0, &reply, sizeof(reply));
@@ -146,8 +147,12 @@ static void set_extended(fuse_req_t req, fuse_ino_t node, const struct fsxattr *
         flags |= unknown & EXTENDED_FLAGS[i].extended ? EXTENDED_FLAGS[i].flag : 0;
         unknown &= ~EXTENDED_FLAGS[i].extended;
     }
-    if (unknown || wanted->fsx_projid != 0)
-        fuse_reply_err(req, EOPNOTSUPP);
+    struct caller caller = caller_of(req);
+    int err = unknown
+                  ? -EOPNOTSUPP
+                  : fs_set_project(fs_of(req), &caller, inode_of(req, node), wanted->fsx_projid);
+    if (err)
+        fuse_reply_err(req, -err);
     else
         set_flags(req, node, flags);
 }
@@ -171,7 +176,7 @@ static void handle_ioctl(fuse_req_t req, fuse_ino_t node, unsigned command, void
     else if (command == FS_IOC_GETVERSION)
         fuse_reply_ioctl(req, 0, &(uint32_t){fs_inode_generation(inode)}, sizeof(uint32_t));
     else if (command == FS_IOC_FSGETXATTR)
-        reply_extended(req, fs_get_flags(inode));
+        reply_extended(req, inode);
     else if (command == FS_IOC_SETFLAGS && input_bytes >= sizeof(uint32_t))
         set_flags(req, node, *(const uint32_t *)input);
     else if (command == FS_IOC_FSSETXATTR && input_bytes >= sizeof(struct fsxattr))

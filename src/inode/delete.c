@@ -10,7 +10,7 @@ int inode_free_blocks(struct handle *handle, struct inode *inode, uint32_t *firs
     for (unsigned step = 0; !err && *first < end && step < STEPS_PER_TURN; step++) {
         err = inode_renew(handle, inode, MAP_STEP_CREDITS);
         if (!err)
-            err = map_free(handle, &inode->map, first, end, !S_ISREG(inode->type));
+            err = map_free(handle, &inode->map, first, end, inode_holds_metadata(inode));
     }
     return err;
 }
@@ -32,6 +32,8 @@ int inode_delete(struct inode *inode)
 {
     struct handle handle;
     int err = inode->map.kind == MAP_NONE ? 0 : free_all_blocks(inode);
+    if (!err)
+        err = xattr_remove_value_inodes(inode);
     if (!err)
         err = journal_start(inode->volume->journal, FINAL_CREDITS + INODE_STORE_CREDITS, &handle);
     if (err)

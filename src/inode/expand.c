@@ -66,7 +66,7 @@ static int expand_to(struct inode *inode, uint16_t extra_bytes, enum space_class
     if (!err)
         err = make_way(&set.list, spare_bytes, block_bytes, &touches_block);
     if (!err)
-        err = journal_start(volume->journal, XATTR_CREDITS, &handle);
+        err = journal_start(volume->journal, xattr_credits(inode, 0), &handle);
     if (!err) {
         if (touches_block)
             err = xattr_store_block(&handle, inode, &set.list, space_class);

@@ -44,6 +44,12 @@ static int load_bitmaps(struct volume *volume, const struct map_blocks *blocks)
     return err;
 }
 
+/* A ghost leaves the disk whole in one step, which quotas and value inodes would have to follow. */
+static bool volume_can_have_ghosts(const struct inode_table *table)
+{
+    return !table->quota && !table->volume->geometry.has_xattr_inodes;
+}
+
 void holdings_survey(struct inode *inode, struct holdings *holdings)
 {
     struct volume *volume = inode->volume;
@@ -52,9 +58,10 @@ void holdings_survey(struct inode *inode, struct holdings *holdings)
      * In a replay of fast commits the bitmaps do not follow the maps yet. And a file in the middle
      * of a truncation is an orphan already.
      */
-    int err = volume->is_replaying || inode->is_orphan
-                  ? -EOPNOTSUPP
-                  : map_list_blocks(&inode->map, !S_ISREG(inode->type), &holdings->blocks);
+    bool is_unfit =
+        volume->is_replaying || inode->is_orphan || !volume_can_have_ghosts(inode->table);
+    int err = is_unfit ? -EOPNOTSUPP
+                       : map_list_blocks(&inode->map, !S_ISREG(inode->type), &holdings->blocks);
     uint64_t credits = count_credits(&volume->geometry, &holdings->blocks);
     if (!err && credits > journal_fair_credits(volume->journal))
         err = -EFBIG;
@@ -162,10 +169,14 @@ static int take_back(struct handle *handle, struct inode *inode, struct extent r
         err = inode_renew(handle, inode, MAP_STEP_CREDITS);
         if (!err)
             err = map_place(handle, &inode->map, &piece);
-        uint32_t count = piece.lblk - rest.lblk;
+        struct extent placed = rest;
+        placed.length = piece.lblk - rest.lblk;
+        struct block_range own;
         if (!err)
-            err = blocks_reown(handle, volume, rest.pblk, count);
-        extent_skip(&rest, count);
+            err = map_clusters_begun(&inode->map, &placed, &own);
+        if (!err && own.first < own.end)
+            err = blocks_reown(handle, volume, own.first, own.end - own.first);
+        extent_skip(&rest, placed.length);
     }
     return err;
 }

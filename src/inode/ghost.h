@@ -4,7 +4,8 @@
  * nothing to clean up, and a ghost's end changes nothing on the disk.
  *
  * An inode that is too large or too damaged to become a ghost in one step becomes an orphan
- * instead. A ghost that has grown too large to be named in one step becomes an orphan first.
+ * instead, as do all under quota or ea_inode. A ghost that has grown too large to be named in one
+ * step becomes an orphan first.
  */
 #pragma once
 

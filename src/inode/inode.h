@@ -12,7 +12,6 @@
 #include "extent/map.h"
 #include "format/inode_record.h"
 
-#define INODE_STORE_CREDITS 1
 /* The superblock or the predecessor, and the inode itself. */
 #define ORPHAN_CREDITS 2
 #define INODE_CREATE_CREDITS (INODE_ALLOC_CREDITS + INODE_STORE_CREDITS + ORPHAN_CREDITS)
@@ -52,10 +51,21 @@ struct inode {
 
 enum {
     SLOT_MUTEXES = 64,
+    RECENT_VALUES = 1024,
     INODE_SHARD_BITS = 6,
     INODE_SHARDS = 1 << INODE_SHARD_BITS,
     /* A long operation lets others in after so many changes to a map. */
     STEPS_PER_TURN = 64,
+};
+
+/* See xattr_values.h. */
+struct xattr_values {
+    struct fiber_lock lock;
+    _Atomic uint32_t recent[RECENT_VALUES]; /* inode numbers by checksum, for sharing */
+    pthread_mutex_t mutex;
+    struct inode **dead; /* references to those that await deletion */
+    _Atomic size_t dead_count;
+    size_t dead_capacity;
 };
 
 struct inode_table {
@@ -73,6 +83,8 @@ struct inode_table {
     TAILQ_HEAD(orphan_list, inode) orphans; /* in the order of the list on disk */
     struct fiber_lock xattr_block_lock;
     struct fiber_lock numbers_lock; /* shared while a number is handed out */
+    struct xattr_values values;
+    struct quota *_Atomic quota; /* NULL unless usage is being kept */
     pthread_mutex_t slot_mutexes[SLOT_MUTEXES];
 };
 
@@ -145,6 +157,9 @@ int inode_free_blocks(struct handle *handle, struct inode *inode, uint32_t *firs
 
 /* Between the files of this folder. */
 int inode_load(struct inode *inode, enum inode_access access);
+/* What the quota files count the inode as. */
+int inode_read_slot(struct inode *inode, struct inode_record *record);
+uint32_t inode_storable_id(const struct inode_table *table, uint32_t id);
 int inode_format(struct handle *handle, struct inode *inode, bool is_block_unused);
 int inode_clear_skipped(struct handle *handle, struct volume *volume,
                         const struct inode_grant *grant);
@@ -160,6 +175,12 @@ static inline bool has_flags(const struct inode *inode, uint32_t flags)
     return inode->record.flags & flags;
 }
 
+/* True if its blocks go through the journal, like a directory's. */
+static inline bool inode_holds_metadata(const struct inode *inode)
+{
+    return !S_ISREG(inode->type) || has_flags(inode, EXT4_EA_INODE_FL);
+}
+
 /* See ghost.h. */
 static inline bool inode_is_ghost(const struct inode *inode)
 {
@@ -169,7 +190,8 @@ static inline bool inode_is_ghost(const struct inode *inode)
 /* For asserts: true if the inode needs no lock, since nobody else can reach it. */
 static inline bool inode_is_private(const struct inode *inode)
 {
-    return inode->volume->is_replaying || inode->is_being_made || inode->state == INODE_LEAVING;
+    return inode->volume->is_replaying || inode->is_being_made || inode->state == INODE_LEAVING ||
+           lock_is_held_exclusively(&inode->table->values.lock);
 }
 
 #define ASSERT_INODE_LOCKED(inode)                                                                 \

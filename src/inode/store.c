@@ -1,5 +1,5 @@
 /* Moving an inode between memory and its slot in the inode table. */
-#include "inode/inode.h"
+#include "inode/quota.h"
 
 #define OVERFLOW_ID 65534
 
@@ -182,15 +182,15 @@ static void ignore_high_ids(const struct inode *inode, struct inode_record *reco
     }
 }
 
-static uint32_t storable_id(const struct inode *inode, uint32_t id)
+uint32_t inode_storable_id(const struct inode_table *table, uint32_t id)
 {
-    return inode->table->has_16bit_ids && id > UINT16_MAX ? OVERFLOW_ID : id;
+    return table->has_16bit_ids && id > UINT16_MAX ? OVERFLOW_ID : id;
 }
 
 static void encode_record(const struct inode *inode, struct inode_record record, uint8_t *slot)
 {
-    record.uid = storable_id(inode, record.uid);
-    record.gid = storable_id(inode, record.gid);
+    record.uid = inode_storable_id(inode->table, record.uid);
+    record.gid = inode_storable_id(inode->table, record.gid);
     inode_record_encode(&inode->volume->geometry, &record, slot);
 }
 
@@ -216,7 +216,28 @@ int inode_load(struct inode *inode, enum inode_access access)
         (inode->record.links == 0 || has_flags(inode, EXT4_EA_INODE_FL)))
         return -ESTALE;
     problem = verify_loaded(inode, access);
-    return problem ? inode_damaged(inode, problem) : 0;
+    return problem ? inode_damaged(inode, problem) : quota_find_payers(inode);
+}
+
+/* Only for the quota. The mode is 0 if the inode has never been stored. */
+static struct inode_record counted_record(const struct inode *inode, const uint8_t *slot)
+{
+    struct inode_record record = {0};
+    if (inode->table->quota)
+        inode_record_decode(&inode->volume->geometry, slot, &record);
+    ignore_high_ids(inode, &record);
+    return record;
+}
+
+int inode_read_slot(struct inode *inode, struct inode_record *record)
+{
+    struct inode_slot slot;
+    int err = inode_slot_open(inode, &slot);
+    if (err)
+        return err;
+    *record = counted_record(inode, slot.bytes);
+    inode_slot_close(NULL, inode, &slot);
+    return 0;
 }
 
 bool inode_differs_from_slot(struct inode *inode)
@@ -231,9 +252,9 @@ bool inode_differs_from_slot(struct inode *inode)
     const struct inode_record *ours = &inode->record;
     return problem || (found.mode & S_IFMT) != inode->type ||
            found.generation != ours->generation || found.links != ours->links ||
-           found.uid != storable_id(inode, ours->uid) ||
-           found.gid != storable_id(inode, ours->gid) || found.disk_size != ours->disk_size ||
-           found.xattr_pblk != ours->xattr_pblk ||
+           found.uid != inode_storable_id(inode->table, ours->uid) ||
+           found.gid != inode_storable_id(inode->table, ours->gid) ||
+           found.disk_size != ours->disk_size || found.xattr_pblk != ours->xattr_pblk ||
            memcmp(found.root, ours->root, sizeof(found.root)) != 0;
 }
 
@@ -279,12 +300,13 @@ int inode_mark_deleted(struct handle *handle, struct inode *inode)
     int err = inode_slot_open(inode, &slot);
     if (err)
         return err;
+    struct inode_record before = counted_record(inode, slot.bytes);
     encode_record(inode, emptied, slot.bytes);
     /* A smaller value would look like a link in the orphan list. */
     ((struct ext2_inode *)slot.bytes)->i_dtime =
         max_u64((uint32_t)wall_clock().tv_sec, geometry->inode_count);
     inode_slot_close(handle, inode, &slot);
-    return 0;
+    return quota_follow_slot(handle, inode, &before, &(struct inode_record){0});
 }
 
 /* What inode_load() would refuse. Its table's block cannot be verified whole: slots may be unused.
@@ -313,6 +335,7 @@ int inode_store(struct handle *handle, struct inode *inode)
     const struct ext2_inode *old = (const void *)slot.bytes;
     bool matters_to_data = inode->map.has_changed || old->i_links_count != inode->record.links ||
                            join_halves(old->i_size, old->i_size_high) != inode->record.disk_size;
+    struct inode_record before = counted_record(inode, slot.bytes);
     encode_record(inode, inode->record, slot.bytes);
     const char *problem = verify_stored(inode, slot.bytes);
     inode_slot_close(handle, inode, &slot);
@@ -329,7 +352,7 @@ int inode_store(struct handle *handle, struct inode *inode)
     inode->sync_tid = handle->tid;
     if (matters_to_data)
         inode->datasync_tid = handle->tid;
-    return 0;
+    return quota_follow_slot(handle, inode, &before, &inode->record);
 }
 
 int inode_store_and_stop(struct handle *handle, struct inode *inode, int result)

@@ -49,6 +49,8 @@ void inode_table_destroy(struct inode_table *table)
     for (unsigned i = 0; table->shards && i < INODE_SHARDS; i++)
         free(table->shards[i].buckets);
     free(table->shards);
+    free(table->values.dead);
+    table->values.dead = NULL;
     table->shards = NULL;
 }
 

@@ -1,6 +1,6 @@
 #include "inode/xattr.h"
 
-#include "inode/contents.h"
+#include "inode/xattr_values.h"
 
 #include <linux/limits.h>
 #include <sys/xattr.h>
@@ -69,40 +69,12 @@ void xattr_set_free(struct xattr_set *set)
     free(set->bytes);
 }
 
-static int copy_blocks(struct inode *holder, uint8_t *value)
-{
-    struct cache *cache = holder->volume->cache;
-    struct buffer_type type = {.kind = buffer_kind(KIND_XATTR_VALUE, holder->ino)};
-    for (size_t at = 0; at < holder->size; at += cache->page_bytes) {
-        struct page *buffer;
-        int err = contents_read(holder, at / cache->page_bytes, &type, &buffer);
-        if (err)
-            return err;
-        memcpy(value + at, buffer->data, min_u64(holder->size - at, cache->page_bytes));
-        page_put(cache, buffer);
-    }
-    return 0;
-}
-
-/* Such volumes are read-only, so the value's inode needs no lock. */
-static int read_from_inode(struct inode *inode, const struct xattr *xattr, uint8_t *value)
-{
-    struct inode *holder;
-    int err = inode_get(inode->table, xattr->value_ino, INODE_OF_XATTR, &holder);
-    if (err)
-        return err;
-    bool fits = holder->size == xattr->value_bytes && (holder->record.flags & EXT4_EA_INODE_FL);
-    err = fits ? copy_blocks(holder, value) : inode_damaged(inode, "bad xattr value");
-    inode_put(holder);
-    return err;
-}
-
 static int copy_value(struct inode *inode, const struct xattr *xattr, uint8_t **value)
 {
     if (xattr->value_bytes > XATTR_SIZE_MAX)
         return -E2BIG;
     uint8_t *copy = must_alloc(xattr->value_bytes);
-    int err = xattr->value_ino ? read_from_inode(inode, xattr, copy) : 0;
+    int err = xattr->value_ino ? xattr_value_read(inode, xattr, copy) : 0;
     if (err)
         free(copy);
     else
@@ -129,29 +101,62 @@ static void seal_block(struct handle *handle, struct volume *volume, struct page
     journal_dirty(handle, buffer);
 }
 
-int xattr_release_block(struct handle *handle, struct inode *inode)
+/* Says if others still have the block. */
+static int release_block(struct handle *handle, struct inode *inode, bool *is_kept)
 {
     struct volume *volume = inode->volume;
-    if (!inode->record.xattr_pblk)
-        return 0;
     struct page *buffer;
     int err = read_block(inode, &buffer);
     if (err)
         return err;
     lock_exclusive(&inode->table->xattr_block_lock, RANK_XATTR_BLOCK);
     uint32_t *references = xattr_block_references(buffer->data);
-    if (*references > 1) {
+    *is_kept = *references > 1;
+    if (*is_kept) {
         --*references;
         seal_block(handle, volume, buffer);
+        map_charge(&inode->map, -(int64_t)blocks_per_cluster(&volume->geometry));
     } else if (!(err = map_free_range(handle, &inode->map, buffer->index, 1))) {
         journal_forget(handle, buffer->index);
     }
     unlock(&inode->table->xattr_block_lock, RANK_XATTR_BLOCK);
     page_put(volume->cache, buffer);
-    if (!err) {
+    if (!err)
         inode->record.xattr_pblk = 0;
-        map_charge(&inode->map, -1);
-    }
+    return err;
+}
+
+static bool is_value_inode_in(const struct xattr *xattr, enum xattr_place place)
+{
+    return xattr->value_ino && xattr->place == place;
+}
+
+static int add_block_references(struct handle *handle, struct inode *inode,
+                                const struct xattr_list *list, int change)
+{
+    int err = 0;
+    for (size_t i = 0; !err && i < list->count; i++)
+        if (is_value_inode_in(&list->items[i], XATTR_IN_BLOCK))
+            err = xattr_value_add_references(handle, inode, &list->items[i], change);
+    return err;
+}
+
+/* The inode keeps its references to the block's values, which are new ones if the block stays. */
+int xattr_release_block(struct handle *handle, struct inode *inode)
+{
+    if (!inode->record.xattr_pblk)
+        return 0;
+    struct xattr_set set = {0};
+    bool is_kept = false;
+    int err = inode->volume->geometry.has_xattr_inodes ? xattr_set_load(inode, &set) : 0;
+    /* First, since the block's other inodes may let go of it at any moment. */
+    if (!err)
+        err = add_block_references(handle, inode, &set.list, 1);
+    if (!err)
+        err = release_block(handle, inode, &is_kept);
+    if (!err && !is_kept)
+        err = add_block_references(handle, inode, &set.list, -1);
+    xattr_set_free(&set);
     return err;
 }
 
@@ -186,7 +191,6 @@ static int replace_block(struct handle *handle, struct inode *inode, enum space_
     if (err)
         return err;
     inode->record.xattr_pblk = given.first;
-    map_charge(&inode->map, 1);
     *buffer = buffer_create(volume->cache, given.first, block_kind(volume, given.first));
     return 0;
 }
@@ -243,49 +247,156 @@ static int store_in_inode(struct handle *handle, struct inode *inode, struct xat
     return 0;
 }
 
-/* Changes the list, and says whether the block is affected. */
-static int edit_set(struct xattr_set *set, const struct xattr_change *change, uint32_t block_bytes,
-                    bool *touches_block)
+/* The new entry is the last. False if there is no room for it. */
+static bool find_place(struct xattr_set *set, uint32_t block_bytes)
 {
-    struct xattr_list *list = &set->list;
-    struct xattr *old = xattr_list_find(list, change->key);
-    if (old && (change->flags & XATTR_CREATE))
-        return -EEXIST;
-    if (!old && (change->flags & XATTR_REPLACE))
-        return -ENODATA;
-    *touches_block = old && old->place == XATTR_IN_BLOCK;
-    if (old)
-        *old = list->items[--list->count];
-    if (!change->value)
-        return 0;
+    struct xattr *added = &set->list.items[set->list.count - 1];
+    added->place = XATTR_IN_INODE;
+    if (xattr_area_fits(&set->list, XATTR_IN_INODE, set->spare_bytes))
+        return true;
+    added->place = XATTR_IN_BLOCK;
+    return xattr_area_fits(&set->list, XATTR_IN_BLOCK, block_bytes);
+}
 
-    xattr_list_add(list,
-                   &(struct xattr){change->key, change->value, change->bytes, XATTR_IN_INODE, 0});
-    if (xattr_area_fits(list, XATTR_IN_INODE, set->spare_bytes))
-        return 0;
-    list->items[list->count - 1].place = XATTR_IN_BLOCK;
-    *touches_block = true;
-    return xattr_area_fits(list, XATTR_IN_BLOCK, block_bytes) ? 0 : -ENOSPC;
+static int add_to_set(struct handle *handle, struct inode *inode, struct xattr_set *set,
+                      const struct xattr_change *change, struct xattr *added)
+{
+    const struct geometry *geometry = &inode->volume->geometry;
+    xattr_list_add(
+        &set->list,
+        &(struct xattr){.key = change->key, .value = change->value, .value_bytes = change->bytes});
+    struct xattr *entry = &set->list.items[set->list.count - 1];
+    int err = find_place(set, geometry->block_bytes) ? 0 : -ENOSPC;
+    if (err && geometry->has_xattr_inodes && change->bytes > 0) {
+        entry->value_ino = UINT32_MAX; /* any will do for measuring */
+        if (find_place(set, geometry->block_bytes))
+            err = xattr_value_store(handle, inode, entry, change->space_class);
+    }
+    if (!err)
+        *added = *entry;
+    return err;
+}
+
+static int take_from_set(struct xattr_set *set, const struct xattr_change *change,
+                         struct xattr *taken)
+{
+    struct xattr *old = xattr_list_find(&set->list, change->key);
+    if (!old)
+        return change->flags & XATTR_REPLACE ? -ENODATA : 0;
+    if (change->flags & XATTR_CREATE)
+        return -EEXIST;
+    *taken = *old;
+    *old = set->list.items[--set->list.count];
+    return 0;
 }
 
 int xattr_apply(struct handle *handle, struct inode *inode, const struct xattr_change *change)
 {
     ASSERT_INODE_EXCLUSIVE(inode);
-    const struct geometry *geometry = &inode->volume->geometry;
     struct xattr_set set;
-    bool touches_block = false;
+    struct xattr old = {.place = XATTR_IN_INODE};
+    struct xattr added = {.place = XATTR_IN_INODE};
     int err = xattr_set_load(inode, &set);
     if (!err)
-        err = edit_set(&set, change, geometry->block_bytes, &touches_block);
+        err = take_from_set(&set, change, &old);
+    if (!err && change->value)
+        err = add_to_set(handle, inode, &set, change, &added);
     /* The block first: it is the part that can run out of space. */
-    if (!err && touches_block)
+    if (!err && (old.place == XATTR_IN_BLOCK || added.place == XATTR_IN_BLOCK))
         err = xattr_store_block(handle, inode, &set.list, change->space_class);
     if (!err)
         err = store_in_inode(handle, inode, &set.list);
     if (!err && change->value)
         volume_need_xattrs(handle, inode->volume);
+    const struct xattr *unused = err ? &added : &old;
+    int remove_err = unused->value_ino ? xattr_value_remove(handle, inode, unused) : 0;
     xattr_set_free(&set);
     if (change->key.space == XATTR_SPACE_SECURITY)
         inode->lacks_capability = false;
+    return remove_err ? remove_err : err;
+}
+
+int xattr_count_value_inodes(struct inode *inode, uint64_t *count)
+{
+    struct xattr_set set = {0};
+    int err = inode->volume->geometry.has_xattr_inodes ? xattr_set_load(inode, &set) : 0;
+    *count = 0;
+    for (size_t i = 0; i < set.list.count; i++)
+        *count += set.list.items[i].value_ino != 0;
+    xattr_set_free(&set);
+    return err;
+}
+
+/* A set that cannot be loaded will fail the change too. */
+unsigned xattr_credits(struct inode *inode, size_t value_bytes)
+{
+    const struct geometry *geometry = &inode->volume->geometry;
+    if (!geometry->has_xattr_inodes)
+        return XATTR_CREDITS;
+    struct xattr_set set;
+    unsigned credits = XATTR_CREDITS + 2 * VALUE_REFERENCE_CREDITS;
+    xattr_set_load(inode, &set);
+    for (const struct xattr *xattr = set.list.items; xattr < set.list.items + set.list.count;
+         xattr++) {
+        credits += is_value_inode_in(xattr, XATTR_IN_BLOCK);
+        /* An ACL is stored again by chmod, and by each new file that inherits it. */
+        if (xattr->key.space == XATTR_SPACE_ACL_ACCESS ||
+            xattr->key.space == XATTR_SPACE_ACL_DEFAULT)
+            value_bytes = max_u64(value_bytes, min_u64(xattr->value_bytes, XATTR_SIZE_MAX));
+    }
+    xattr_set_free(&set);
+    return credits + (value_bytes ? xattr_value_store_credits(geometry, value_bytes) : 0);
+}
+
+/* Without allocating a copy, which a full disk may not allow. False if the block is not shared. */
+static bool leave_if_shared(struct handle *handle, struct inode *inode, struct page *buffer)
+{
+    lock_exclusive(&inode->table->xattr_block_lock, RANK_XATTR_BLOCK);
+    uint32_t *references = xattr_block_references(buffer->data);
+    bool is_shared = *references > 1;
+    if (is_shared) {
+        --*references;
+        seal_block(handle, inode->volume, buffer);
+        map_charge(&inode->map, -(int64_t)blocks_per_cluster(&inode->volume->geometry));
+        inode->record.xattr_pblk = 0;
+    }
+    unlock(&inode->table->xattr_block_lock, RANK_XATTR_BLOCK);
+    return is_shared;
+}
+
+static int remove_value_inode(struct handle *handle, struct inode *inode,
+                              const struct xattr_list *list, const struct xattr *xattr)
+{
+    struct page *buffer = NULL;
+    int err = xattr->place == XATTR_IN_BLOCK ? read_block(inode, &buffer) : 0;
+    bool has_left = buffer && leave_if_shared(handle, inode, buffer);
+    page_put(inode->volume->cache, buffer);
+    for (size_t i = 0; has_left && !err && i < list->count; i++)
+        if (is_value_inode_in(&list->items[i], XATTR_IN_BLOCK))
+            err = xattr_value_uncharge(handle, inode, &list->items[i]);
+    if (err || has_left)
+        return err;
+    return xattr_apply(handle, inode,
+                       &(struct xattr_change){.key = xattr->key, .space_class = SPACE_POOL});
+}
+
+int xattr_remove_value_inodes(struct inode *inode)
+{
+    int err = 0;
+    for (bool has_more = inode->volume->geometry.has_xattr_inodes; !err && has_more;) {
+        struct xattr_set set;
+        err = xattr_set_load(inode, &set);
+        const struct xattr *found = NULL;
+        for (size_t i = 0; !err && !found && i < set.list.count; i++)
+            found = set.list.items[i].value_ino ? &set.list.items[i] : NULL;
+        has_more = found != NULL;
+        struct handle handle;
+        if (found &&
+            !(err = journal_start(inode->volume->journal, xattr_credits(inode, 0), &handle)))
+            err = inode_store_and_stop(&handle, inode,
+                                       remove_value_inode(&handle, inode, &set.list, found));
+        xattr_set_free(&set);
+        xattr_values_reap(inode->table);
+    }
     return err;
 }

@@ -1,5 +1,7 @@
 #include "options/ext4_options.h"
 
+#include "format/quota.h"
+
 #include <ctype.h>
 #include <stdio.h>
 
@@ -30,7 +32,8 @@ struct ext4_option {
     enum option_source only_from; /* 0 for both */
 };
 
-static const char NO_QUOTAS[] = "aiosfs keeps no quotas";
+static const char NO_QUOTAS[] =
+    "aiosfs keeps quotas only in the files of the quota feature; see tune2fs -O quota";
 static const char NO_DAX[] = "aiosfs cannot map a device's memory into programs";
 static const char NO_EXTERNAL_JOURNAL[] = "aiosfs cannot use an external journal";
 static const char FOR_DEBUGGING[] = "it is for debugging Linux's own driver";
@@ -64,13 +67,13 @@ static const struct ext4_option OPTIONS[] = {
     {"nodiscard", SETTING_DISCARD, .value = false},
     {"norecovery", SETTING_NORECOVERY, .value = true},
     {"noload", SETTING_NORECOVERY, .value = true},
+    {"quota", SETTING_QUOTA, .value = 1 << QUOTA_OF_USERS},
+    {"usrquota", SETTING_QUOTA, .value = 1 << QUOTA_OF_USERS},
+    {"grpquota", SETTING_QUOTA, .value = 1 << QUOTA_OF_GROUPS},
+    {"prjquota", SETTING_QUOTA, .value = 1 << QUOTA_OF_PROJECTS},
+    {"noquota", SETTING_QUOTA, .value = 0},
 
     /* These cannot be honoured, but their contraries can. */
-    {"quota", SETTING_QUOTA, .refusal = NO_QUOTAS},
-    {"usrquota", SETTING_QUOTA, .refusal = NO_QUOTAS},
-    {"grpquota", SETTING_QUOTA, .refusal = NO_QUOTAS},
-    {"prjquota", SETTING_QUOTA, .refusal = NO_QUOTAS},
-    {"noquota", SETTING_QUOTA, .value = false},
     {"usrjquota", SETTING_USER_QUOTA_FILE, .takes = &TEXT, .refusal = NO_QUOTAS},
     {"usrjquota=", SETTING_USER_QUOTA_FILE, .value = false},
     {"grpjquota", SETTING_GROUP_QUOTA_FILE, .takes = &TEXT, .refusal = NO_QUOTAS},
@@ -198,6 +201,8 @@ int ext4_options_take(struct ext4_options *options, const char *text, enum optio
             continue;
         uint32_t value;
         if (matches(option, text, &value)) {
+            if (option->setting == SETTING_QUOTA && value != 0)
+                value |= options->values[SETTING_QUOTA];
             options->given[option->setting] = option;
             options->values[option->setting] = value;
             return 0;
@@ -247,6 +252,7 @@ void ext4_options_apply(const struct ext4_options *options, struct fs_config *co
     config->errors = given_or(options, SETTING_ERRORS, config->errors);
     config->discards = given_or(options, SETTING_DISCARD, config->discards);
     config->skips_replay = given_or(options, SETTING_NORECOVERY, config->skips_replay);
+    config->enforced_quotas = given_or(options, SETTING_QUOTA, config->enforced_quotas);
     uint32_t interval_s = given_or(options, SETTING_COMMIT, config->commit_interval_s);
     config->commit_interval_s = interval_s ? interval_s : DEFAULT_COMMIT_INTERVAL_S;
 }

@@ -24,9 +24,9 @@ enum ext4_setting {
     SETTING_COMMIT,
     SETTING_DISCARD,
     SETTING_NORECOVERY,
+    SETTING_QUOTA,         /* a bit for each kind; these options add up, until noquota */
     FIRST_REFUSED_SETTING, /* from here on, they can only be off */
-    SETTING_QUOTA = FIRST_REFUSED_SETTING,
-    SETTING_USER_QUOTA_FILE,
+    SETTING_USER_QUOTA_FILE = FIRST_REFUSED_SETTING,
     SETTING_GROUP_QUOTA_FILE,
     SETTING_DAX,
     SETTING_NOUSER_XATTR,

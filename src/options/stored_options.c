@@ -4,6 +4,8 @@
  */
 #include "options/ext4_options.h"
 
+#include "format/quota.h"
+
 #include <ctype.h>
 #include <stdio.h>
 
@@ -79,6 +81,10 @@ void stored_options_apply(const char *path, const struct fs_verdict *verdict,
 {
     apply_fields(&verdict->super, config);
     apply_string(path, &verdict->super, config);
+    /* Linux would wait for quotaon and its files. */
+    for (int kind = 0; kind < QUOTA_KINDS; kind++)
+        if (!quota_file_ino(&verdict->super, kind))
+            config->enforced_quotas &= ~(1U << kind);
     /* mke2fs stores continue unasked, so a volume can only make this stricter. */
     if (config->errors == ERRORS_CONTINUE)
         config->errors = ERRORS_REMOUNT_RO;

@@ -109,8 +109,15 @@ static int copy_rest_of_slot(struct handle *handle, struct inode *inode,
     int err = inode_slot_open(inode, &slot);
     if (err)
         return err;
+    /* The project changes when the inode is stored, so that the quota follows. */
+    struct ext2_inode_large *raw = (void *)slot.bytes;
+    bool has_project =
+        inode->volume->geometry.has_projects && inode_record_has_project(&description->record);
+    uint32_t project = has_project && inode_record_has_project(&inode->record) ? raw->i_projid : 0;
     memcpy(slot.bytes + EXT2_GOOD_OLD_INODE_SIZE, description->slot + EXT2_GOOD_OLD_INODE_SIZE,
            inode->volume->geometry.inode_bytes - EXT2_GOOD_OLD_INODE_SIZE);
+    if (has_project)
+        raw->i_projid = project;
     inode->record.extra_bytes = description->record.extra_bytes;
     inode_slot_close(handle, inode, &slot);
     return 0;
@@ -169,7 +176,7 @@ static int update(struct inode *inode, const struct description *description)
     if (wanted->extra_bytes > record->extra_bytes)
         inode_expand(inode, SPACE_PROMISED);
     struct handle handle;
-    int err = journal_start(inode->volume->journal, INLINE_END_CREDITS, &handle);
+    int err = journal_start(inode->volume->journal, INLINE_END_CREDITS + QUOTA_CREDITS, &handle);
     if (err)
         return err;
     if (S_ISREG(inode->type)) {
@@ -182,6 +189,7 @@ static int update(struct inode *inode, const struct description *description)
     record->mode = wanted->mode;
     record->uid = wanted->uid;
     record->gid = wanted->gid;
+    record->project = inode_record_has_project(record) ? wanted->project : 0;
     record->flags = (record->flags & LAYOUT_FLAGS) | (wanted->flags & ~LAYOUT_FLAGS);
     record->atime = inode_time_clamp(record->extra_bytes, wanted->atime);
     record->mtime = inode_time_clamp(record->extra_bytes, wanted->mtime);
@@ -193,6 +201,9 @@ static int apply_description(struct replay *replay, struct replayed_inode *file,
                              const struct description *description)
 {
     struct inode *inode = file->inode;
+    int err = quota_prepare(replay->inodes, &description->record);
+    if (err)
+        return err;
     bool has_new_generation = !inode || inode->record.generation != description->record.generation;
     if (has_new_generation && (!inode || inode->record.links == 0))
         return create(replay, file, description);

@@ -5,6 +5,7 @@
 #include "format/fast_commit.h"
 #include "inode/expand.h"
 #include "inode/orphan.h"
+#include "inode/quota.h"
 #include "recovery/replay.h"
 
 /* An inode number that the records mention. Linux may have used it for several files in turn. */

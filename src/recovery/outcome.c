@@ -90,6 +90,42 @@ static int add_spare_blocks(struct replay_outcome *outcome, struct replayed_inod
     return 0;
 }
 
+static int add_as_mapped(struct replay_outcome *outcome, struct inode *inode, uint64_t from,
+                         uint64_t end)
+{
+    struct extent run;
+    for (; from < end; from += run.length) {
+        int err = map_lookup(&inode->map, from, &run);
+        if (err)
+            return err;
+        run.length = min_u64(run.length, end - from);
+        add_older(outcome, inode, run);
+    }
+    return 0;
+}
+
+/* A cluster is given up and claimed whole, so pieces must cover it. Those added here need no turn.
+ */
+static int complete_clusters(const struct geometry *geometry, struct replay_outcome *outcome)
+{
+    size_t count = 0;
+    struct replayed_range *piece;
+    STAILQ_FOREACH (piece, &outcome->newest_first, link)
+        count++;
+    int err = 0;
+    for (piece = STAILQ_FIRST(&outcome->newest_first); !err && count-- > 0;
+         piece = STAILQ_NEXT(piece, link)) {
+        uint32_t first = piece->range.lblk;
+        uint32_t end = extent_end(&piece->range);
+        err =
+            add_as_mapped(outcome, piece->inode, first - offset_in_cluster(geometry, first), first);
+        if (!err)
+            err = add_as_mapped(outcome, piece->inode, end,
+                                min_u64(round_up(end, blocks_per_cluster(geometry)), LBLK_END));
+    }
+    return err;
+}
+
 int replay_outcome_find(struct replay *replay, struct replay_outcome *outcome)
 {
     RB_INIT(&outcome->by_place);
@@ -106,7 +142,7 @@ int replay_outcome_find(struct replay *replay, struct replay_outcome *outcome)
         if (file && !file->has_listed_spare)
             err = add_spare_blocks(outcome, file);
     }
-    return err;
+    return err ? err : complete_clusters(&replay->volume->geometry, outcome);
 }
 
 void replay_outcome_release(struct replay_outcome *outcome)

@@ -36,8 +36,11 @@ static int give_up(struct handle *handle, struct inode *inode, struct extent res
             continue;
         old.length = min_u64(old.length, blocks_to_group_end(&inode->volume->geometry, old.pblk));
         err = inode_renew(handle, inode, BLOCK_ALLOC_CREDITS);
+        struct block_range own;
         if (!err)
-            err = blocks_free(handle, inode->volume, old.pblk, old.length);
+            err = map_clusters_begun(&inode->map, &old, &own);
+        if (!err && own.first < own.end)
+            err = blocks_free(handle, inode->volume, own.first, own.end - own.first);
         if (err)
             return err;
     }
@@ -55,16 +58,33 @@ static int place(struct handle *handle, struct inode *inode, struct extent rest)
     return err;
 }
 
-/* Unwritten blocks that are in use become a hole. */
+/* A cluster is claimed by its first block, with which the others must agree. */
+static int skip_begun_cluster(struct inode *inode, struct extent *rest)
+{
+    const struct geometry *geometry = &inode->volume->geometry;
+    uint32_t offset = offset_in_cluster(geometry, rest->lblk);
+    uint64_t pblk;
+    int err = map_earlier_in_cluster(&inode->map, rest->lblk, &pblk);
+    if (err)
+        return err;
+    if (offset_in_cluster(geometry, rest->pblk) != offset || (pblk && pblk != rest->pblk))
+        return -EEXIST;
+    if (pblk)
+        extent_skip(rest, min_u64(rest->length, blocks_per_cluster(geometry) - offset));
+    return 0;
+}
+
+/* Unwritten blocks that are in use become a hole, unless they may share a cluster with others. */
 static int claim(struct handle *handle, struct inode *inode, struct extent rest)
 {
-    int err = 0;
+    int err = skip_begun_cluster(inode, &rest);
     while (!err && rest.length > 0) {
         uint32_t count = rest.length;
         err = inode_renew(handle, inode, BLOCK_ALLOC_CREDITS);
         if (!err)
             err = blocks_claim(handle, inode->volume, rest.pblk, &count);
-        if (err == -EEXIST && rest.state == EXTENT_UNWRITTEN)
+        if (err == -EEXIST && rest.state == EXTENT_UNWRITTEN &&
+            inode->volume->geometry.cluster_shift == 0)
             err = place(handle, inode, (struct extent){rest.lblk, count, 0, EXTENT_HOLE});
         extent_skip(&rest, count);
     }

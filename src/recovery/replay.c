@@ -26,6 +26,8 @@ static int apply(struct replay *replay)
 {
     int err = replay_set_ranges_aside(replay);
     if (!err)
+        err = quota_open(replay->inodes, 0);
+    if (!err)
         err = replay_load_orphans(replay);
     if (!err)
         err = replay_names(replay);
@@ -81,11 +83,6 @@ int fast_commits_replay(struct inode_table *inodes, struct journal *journal,
     struct volume *volume = inodes->volume;
     struct replay replay = {.inodes = inodes, .volume = volume};
     const struct geometry *geometry = &volume->geometry;
-    /* The allocator knows nothing of clusters. */
-    if (geometry->cluster_shift > 0)
-        return log_failure(
-            -EOPNOTSUPP, "%s has fast commits, which aiosfs cannot replay under bigalloc; " ADVICE,
-            volume->device->path);
     const char *problem =
         fast_commit_records_decode(commits->blocks, commits->block_count, geometry->block_bytes,
                                    &replay.records, &replay.count);

@@ -169,8 +169,10 @@ static void acquire(struct fiber_lock *lock, enum lock_rank rank, bool exclusive
         [RANK_RENAME] = "the rename lock",
         [RANK_INODE] = "an inode lock",
         [RANK_WRITEBACK] = "a writeback lock",
+        [RANK_XATTR_VALUES] = "the xattr values' lock",
         [RANK_XATTR_BLOCK] = "the xattr block lock",
         [RANK_INODE_NUMBERS] = "the inode numbers' lock",
+        [RANK_QUOTA] = "the quota lock",
         [RANK_BLOCK_MAP] = "a block map lock",
         [RANK_ORPHANS] = "the orphan lock",
     };

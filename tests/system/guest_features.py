@@ -1,5 +1,6 @@
 """Features that only the guest's kernel has. test_features.py runs this file there."""
 
+import ctypes
 import errno
 import fcntl
 import mmap
@@ -14,6 +15,8 @@ from harness.calls import assert_holds, fails_with, noise, opened, outcome
 from harness.host import KIB, MIB, run
 
 ENABLE_VERITY = 0x40806685
+Q_GETQUOTA, Q_SETQUOTA, QIF_LIMITS = 0x800007, 0x800008, 5
+USERS, GROUPS, PROJECTS = range(3)
 INVALID = os.fsdecode(b"\xff")
 SPELLINGS = ["straße", "STRASSE", "é", "e\N{COMBINING ACUTE ACCENT}", "É", "a", "A", INVALID]
 
@@ -126,4 +129,105 @@ def test_verity(lab):
     for name in ("data", "tree", "descriptor", "hole"):
         (mount.root / name).unlink()
     assert "fails its verity check" in mount.log()
+    lab.verify(mount)
+
+
+def quotactl(device, command, kind, number, *limits):
+    """Return the bytes and the inodes in use. The limits are hard and soft KiB, and hard inodes."""
+    hard, soft, inodes = limits or (0, 0, 0)
+    record = ctypes.create_string_buffer(
+        struct.pack("8QI", hard, soft, 0, inodes, *[0] * 4, QIF_LIMITS), 72
+    )
+    code = ctypes.c_uint(command << 8 | kind)
+    calls.checked(calls.libc.quotactl(code, os.fsencode(device), number, record))
+    fields = struct.unpack_from("8Q", record)
+    return fields[2], fields[5]
+
+
+def quota_outcomes(root):
+    def write_until_refused(name):
+        with opened(root / name) as fd, fails_with(errno.EDQUOT):
+            for _ in range(1000):
+                os.write(fd, bytes(4096))
+        return (root / name).stat().st_size
+
+    def create_until_refused():
+        with fails_with(errno.EDQUOT):
+            for number in range(100):
+                os.mknod(root / f"empty{number}")
+        return number
+
+    root.chmod(0o777)
+    (root / "tree").mkdir()
+    (root / "tree").chmod(0o777)
+    run("chattr", "-p", 9, "+P", root / "tree")
+    with calls.as_user(7):
+        found = [write_until_refused("by user"), outcome(os.mkdir, root / "folder")]
+        found.append(create_until_refused())
+    with calls.as_user(100, 8):
+        found.append(write_until_refused("by group"))
+    with calls.as_user(101):
+        found.append(write_until_refused("tree/by project"))
+    found.append(outcome(os.rename, root / "by user", root / "tree/moved"))
+    found.append(outcome(os.link, root / "by user", root / "tree/moved"))
+    found.append(run("lsattr", "-p", root / "tree/by project").stdout.split()[:2])
+    os.chown(root / "by group", 7, 7)
+    os.sync()
+    return found
+
+
+def test_quota(lab):
+    ids = [(USERS, 7), (GROUPS, 8), (PROJECTS, 9), (USERS, 0), (GROUPS, 7), (USERS, 101)]
+    options = "usrquota,grpquota,prjquota"
+    image = lab.image(16 * MIB, features="quota,project")
+    device = lab.loop(image)
+    with lab.kernel(device):
+        quotactl(device, Q_SETQUOTA, USERS, 7, 100, 40, 5)
+        quotactl(device, Q_SETQUOTA, GROUPS, 8, 60, 0, 0)
+        quotactl(device, Q_SETQUOTA, PROJECTS, 9, 200, 0, 0)
+    twin = lab.loop(image.copy("twin"))
+    with lab.kernel(twin, options) as root:
+        expected = quota_outcomes(root)
+        usage = [quotactl(twin, Q_GETQUOTA, *each) for each in ids]
+    mount = lab.mount(device, f"kernel,{options}")
+    assert quota_outcomes(mount.root) == expected
+    mount.unmount()
+    image.assert_clean()
+
+    # Each adds ids to a tree that the other has grown, and Linux frees some of its blocks.
+    with lab.kernel(device, options) as root:
+        assert [quotactl(device, Q_GETQUOTA, *each) for each in ids] == usage
+        for number in range(40):
+            os.chown(root / "by user", 1000 + 300 * number, 1000)
+            os.mknod(root / str(number))
+            os.chown(root / str(number), 2**31 + number, number)
+    mount.start()
+    for number in range(40):
+        os.chown(mount.root / str(number), 70_000 * number, 2000 + number)
+    mount.unmount()
+    with lab.kernel(device) as root:
+        assert quotactl(device, Q_GETQUOTA, GROUPS, 2039) == (0, 1)
+        run("find", root, "-mindepth", 1, "-name", "[0-9]*", "-delete")
+    image.assert_clean()
+
+
+def test_fast_commits_under_quota_and_casefold(lab):
+    image = lab.image(32 * MIB, features="fast_commit,quota,project,casefold")
+    with lab.kernel(image, "commit=600") as root:
+        folded = make_folded(root)
+        folded.chmod(0o777)
+        (folded / "Old").write_bytes(noise(9000))
+        calls.fsync_path(folded / "Old")
+        for user in (7, 8):
+            with calls.as_user(user):
+                (folded / f"Näme{user}").write_bytes(noise(20_000))
+                calls.fsync_path(folded / f"Näme{user}")
+        (folded / "OLD").unlink()
+        os.truncate(folded / "näme7", 5000)
+        calls.fsync_path(folded / "näme7")
+        dirty = image.copy("dirty")
+    mount = lab.mount(dirty)
+    assert mount.counters()["replayed_fast_commits"] > 0
+    assert sorted(os.listdir(mount.root / "folded")) == ["Näme7", "Näme8"]
+    assert_holds(mount.root / "folded/NÄME7", noise(20_000)[:5000])
     lab.verify(mount)

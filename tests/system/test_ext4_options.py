@@ -243,7 +243,9 @@ def test_a_volume_can_set_only_ext4s_options(lab, monkeypatch, words):
     ("text", "message", "inherits"),
     [
         (b"\x1b[2J\n\xff" + b"x" * 58, '"?[2J??xxx', False),
-        (b"usrquota,grpid", "usrquota cannot be honoured", True),
+        (b"usrjquota=a,grpid", "usrjquota cannot be honoured", True),
+        (b"usrquota,grpid", "", True),
+        (b"journal_path=/a,grpid", "journal_path cannot be honoured", True),
         (b"noload,grpid", "ignoring the norecovery", True),
         (b"," * 59 + b"grpid", "", True),
     ],
@@ -281,9 +283,8 @@ def test_values_that_the_kernel_refuses(lab):
 def test_what_cannot_be_honoured_is_refused_by_name(lab):
     image = lab.image()
     reasons = {
-        "quotas": "quota usrquota grpquota prjquota usrjquota=aquota.user grpjquota=aquota.group",
+        "quotas": "usrjquota=aquota.user grpjquota=aquota.group",
         "memory": "dax dax=always",
-        "external journal": "journal_dev=2049 journal_path=journal",
         "debugging": "abort test_dummy_encryption debug_want_extra_isize=32",
         "always on": "nouser_xattr",
         "mount(8)": "bind rshared verity.roothash=00",

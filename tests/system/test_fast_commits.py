@@ -94,7 +94,6 @@ class Format(NamedTuple):
     features: str = ""
     block: int = 4096
     options: str = "data=ordered"
-    writable: bool = True
     least_fast_commits: int = 30  # with some features Linux often falls back to a transaction
 
 
@@ -105,7 +104,8 @@ FORMATS = {
     "no checksums": Format(",^metadata_csum,uninit_bg,^64bit"),
     "inline": Format(",inline_data,orphan_file", least_fast_commits=1),
     "indirect": Format(",^extent,^64bit", least_fast_commits=1),
-    "read-only": Format(",ea_inode", writable=False),
+    "ea_inode": Format(",ea_inode"),
+    "bigalloc": Format(",bigalloc"),
 }
 
 
@@ -127,7 +127,7 @@ def test_all_that_linux_synced_is_there(lab, name, seed):
         work.finish()
         dirty = image.copy("dirty")
     expected = lab.kernel_snapshot(image)
-    assert_recovers(lab, dirty, expected, writable=form.writable, at_least=form.least_fast_commits)
+    assert_recovers(lab, dirty, expected, at_least=form.least_fast_commits)
 
 
 def crashed_after(lab, prepare, work, mke2fs=()):
@@ -556,15 +556,6 @@ def test_a_replay_that_fails_leaves_them_whole(lab, options):
     assert "once with Linux" in result.stderr
     dirty.flip(offset)
     assert_recovers(lab, dirty, expected)
-
-
-def test_under_bigalloc_they_are_left_to_linux(lab):
-    image = with_fast_commits(lab, "fast_commit,bigalloc")
-    before = image.digest()
-    message = lab.refusal(image, "-o", "ro")
-    assert all(word in message for word in ("bigalloc", "Linux", "ro,norecovery")), message
-    lab.mount(image, "ro,norecovery").unmount()
-    assert image.digest() == before
 
 
 def test_a_journal_with_room_for_fast_commits_but_none(lab):

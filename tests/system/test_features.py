@@ -16,6 +16,11 @@ FEATURES = {
     "casefold": "-O casefold",
     "encrypt": "-O encrypt",
     "verity": "-O verity",
+    "bigalloc": "-O bigalloc -C 16384",
+    "bigalloc, 1k": "-O bigalloc,inline_data -b 1024 -C 8192 -g 2048",
+    "ea_inode": "-O ea_inode -b 1024",
+    "quota": "-O quota,project",
+    "all": "-O quota,project,ea_inode,bigalloc,casefold,verity,encrypt,orphan_file -C 8192",
 }
 
 

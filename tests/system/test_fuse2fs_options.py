@@ -47,10 +47,10 @@ def test_a_bad_value(lab, option):
 
 def test_the_log_file(lab, monkeypatch):
     monkeypatch.setenv("FUSE2FS_LOGFILE", str(lab.folder / "messages"))
-    mount = lab.mount(lab.image(features="bigalloc"), background=True)
+    mount = lab.mount(lab.unwritable_image(), background=True)
     mount.unmount()
     assert mount.log() == ""
-    assert "bigalloc" in (lab.folder / "messages").read_text()
+    assert "shared_blocks" in (lab.folder / "messages").read_text()
 
 
 def test_tracing(lab):

@@ -47,7 +47,7 @@ def test_completion(words, expected):
 def test_mount_fstab_labels_and_an_umount_that_waits(lab, sandbox, stage):
     image = lab.image(128 * MIB, mke2fs=["-L", "aiosfs-test"])
     uuid, device = image.header()["Filesystem UUID"], lab.loop(image)
-    unwritable = lab.image(features="bigalloc")
+    unwritable = lab.unwritable_image()
     (sandbox.folder / "data").write_bytes(noise(20 * MIB))
     (sandbox.folder / "fstab").write_text(
         f"UUID={uuid} {sandbox.folder}/mnt fuse.aiosfs defaults,nofail,noexec 0 0\n"

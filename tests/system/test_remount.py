@@ -211,15 +211,17 @@ def test_readers_go_on_meanwhile(lab):
 @pytest.mark.parametrize(
     ("features", "options", "reason"),
     [
-        ("quota", "", "quota"),
-        ("quota", "ro", "quota"),
+        ("read-only", "", "read-only"),
+        ("read-only", "ro", "read-only"),
         (None, "ro,norecovery", "norecovery"),
         ("^has_journal", "ro,data=journal", "no journal"),
     ],
 )
 def test_what_rules_out_a_writable_mount_rules_out_the_remount(lab, features, options, reason):
-    image = lab.image(features=features)
+    image = lab.image()
     image.debugfs("write /dev/null file", write=True)
+    if features:
+        run("tune2fs", "-O", features, image)
     before = image.digest()
     mount = lab.mount(image, options)
     assert_refused(mount, reason)

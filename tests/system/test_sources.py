@@ -213,6 +213,6 @@ def test_a_probe_agrees_with_a_mount_and_changes_nothing(lab):
     mount.crash()
     assert probe(image)["needs_replay"]
 
-    assert "bigalloc" in probe(lab.image(features="bigalloc"))["why_read_only"]
+    assert "shared_blocks" in probe(lab.unwritable_image())["why_read_only"]
     assert not probe(lab.loop(lab.image(), "--read-only"))["writable"]
     assert run(AIOSCTL, "probe", lab.folder / "absent", check=False).returncode == 1

@@ -36,6 +36,11 @@ class Lab:
     def image(self, size=64 * MIB, **how):
         return Image.make(self.new_path("image"), size, **how)
 
+    def unwritable_image(self):
+        image = self.image()
+        image.debugfs("feature shared_blocks", write=True)
+        return image
+
     def loop(self, image, *losetup):
         self.loops.append(Path(run("losetup", "--find", "--show", *losetup, image).stdout.strip()))
         return self.loops[-1]
