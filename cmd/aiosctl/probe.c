@@ -25,7 +25,7 @@ static int look(void *argument)
     int err = source_open(finding->sched, finding->options.source, &finding->options.device,
                           &finding->device);
     if (!err)
-        err = fs_probe(finding->device, &finding->verdict);
+        err = fs_probe_with_journal(finding->device, &finding->options.device, &finding->verdict);
     if (!err && !finding->device->is_in_use)
         err = fs_inspect(finding->device, &finding->verdict, &finding->inspection);
     return err;

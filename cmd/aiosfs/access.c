@@ -21,6 +21,8 @@ static int settle_access(const struct options *options, const struct fs_verdict 
         return log_failure(-EROFS, "%s %s; mount with -o ro", device->path, why);
     log_line("%s %s; mounting it read-only", device->path, why);
     device->read_only = true;
+    if (device->log_device)
+        device->log_device->read_only = true;
     return 0;
 }
 
@@ -29,7 +31,7 @@ int open_and_settle_access(struct sched *sched, struct options *options, struct 
 {
     int err = source_open(sched, options->source, &options->device, device);
     if (!err)
-        err = fs_probe(*device, verdict);
+        err = fs_probe_with_journal(*device, &options->device, verdict);
     if (err)
         return err;
     stored_options_apply((*device)->path, verdict, &options->fs);

@@ -72,6 +72,13 @@ uint64_t monotonic_ns(void)
     return (uint64_t)now.tv_sec * NS_PER_S + now.tv_nsec;
 }
 
+uint64_t boot_clock_ns(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_BOOTTIME, &now);
+    return now.tv_sec * NS_PER_S + now.tv_nsec;
+}
+
 struct timespec wall_clock(void)
 {
     struct timespec now;

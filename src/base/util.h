@@ -58,6 +58,8 @@ void *grow_array(void *array, size_t *capacity, size_t wanted, size_t item_bytes
     __attribute__((returns_nonnull));
 
 uint64_t monotonic_ns(void);
+/* Unlike the above, it goes on while the machine is suspended. */
+uint64_t boot_clock_ns(void);
 struct timespec wall_clock(void);
 uint32_t random_u32(void);
 uint64_t random_u64(void);

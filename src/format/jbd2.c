@@ -74,6 +74,11 @@ static uint32_t super_checksum(const uint8_t *block)
     return crc32c_without_field(~0U, block, SUPER_BYTES, SUPER_CHECKSUM, SUM_BYTES);
 }
 
+uint32_t jbd2_super_users(const uint8_t *block)
+{
+    return be32dec(block + SUPER_USERS);
+}
+
 const char *jbd2_super_decode(const uint8_t *block, struct jbd2_super *super)
 {
     uint32_t type = be32dec(block + HEADER_TYPE);

@@ -50,6 +50,14 @@ struct jbd2_tag {
     bool is_escaped;
 };
 
+/* On a device of its own, the journal's superblock follows the block that has ext4's. */
+static inline uint32_t jbd2_external_super_position(uint32_t block_bytes)
+{
+    return EXT2_MIN_BLOCK_SIZE / block_bytes + 1;
+}
+
+/* How many volumes use an external journal. */
+uint32_t jbd2_super_users(const uint8_t *block);
 const char *jbd2_super_decode(const uint8_t *block, struct jbd2_super *super);
 /* Updates the block that it was decoded from. */
 void jbd2_super_encode(const struct jbd2_super *super, uint8_t *block);

@@ -78,8 +78,7 @@ static void parse_features(const struct ext2_super_block *super, struct geometry
     geometry->has_checksums = has_checksums(super);
     geometry->has_group_checksums =
         geometry->has_checksums || (super->s_feature_ro_compat & EXT4_FEATURE_RO_COMPAT_GDT_CSUM);
-    geometry->has_journal =
-        (super->s_feature_compat & EXT3_FEATURE_COMPAT_HAS_JOURNAL) && super->s_journal_inum != 0;
+    geometry->has_journal = super->s_feature_compat & EXT3_FEATURE_COMPAT_HAS_JOURNAL;
     geometry->has_extents = super->s_feature_incompat & EXT3_FEATURE_INCOMPAT_EXTENTS;
     geometry->has_file_types = super->s_feature_incompat & EXT2_FEATURE_INCOMPAT_FILETYPE;
     geometry->has_sparse_super2 = super->s_feature_compat & EXT4_FEATURE_COMPAT_SPARSE_SUPER2;

@@ -42,7 +42,7 @@ struct geometry {
     bool hash_is_unsigned;
     bool has_checksums;
     bool has_group_checksums; /* with those, or under uninit_bg */
-    bool has_journal;         /* within the volume */
+    bool has_journal;
     bool has_extents;
     bool has_file_types;
     bool has_64bit;
@@ -86,6 +86,12 @@ static inline bool superblock_is_backup(const struct geometry *geometry)
 static inline uint64_t first_superblock_pblk(const struct geometry *geometry)
 {
     return SUPERBLOCK_AT / geometry->block_bytes;
+}
+
+static inline bool superblock_has_external_journal(const struct ext2_super_block *super)
+{
+    return (super->s_feature_compat & EXT3_FEATURE_COMPAT_HAS_JOURNAL) &&
+           super->s_journal_inum == 0;
 }
 
 /* When the volume was last mounted, or else made. */

@@ -18,8 +18,8 @@ enum {
                         EXT4_FEATURE_INCOMPAT_64BIT | EXT4_FEATURE_INCOMPAT_FLEX_BG |
                         EXT4_FEATURE_INCOMPAT_CSUM_SEED | EXT4_FEATURE_INCOMPAT_LARGEDIR |
                         EXT4_FEATURE_INCOMPAT_INLINE_DATA | EXT4_FEATURE_INCOMPAT_ENCRYPT |
-                        EXT4_FEATURE_INCOMPAT_CASEFOLD | EXT4_FEATURE_INCOMPAT_EA_INODE,
-    INCOMPAT_READABLE = EXT4_FEATURE_INCOMPAT_MMP,
+                        EXT4_FEATURE_INCOMPAT_CASEFOLD | EXT4_FEATURE_INCOMPAT_EA_INODE |
+                        EXT4_FEATURE_INCOMPAT_MMP,
     RO_COMPAT_WRITABLE = EXT2_FEATURE_RO_COMPAT_SPARSE_SUPER | EXT2_FEATURE_RO_COMPAT_LARGE_FILE |
                          EXT4_FEATURE_RO_COMPAT_HUGE_FILE | EXT4_FEATURE_RO_COMPAT_GDT_CSUM |
                          EXT4_FEATURE_RO_COMPAT_DIR_NLINK | EXT4_FEATURE_RO_COMPAT_EXTRA_ISIZE |
@@ -49,12 +49,13 @@ void fs_name_features(const struct ext2_super_block *super, char *names, size_t 
     append_names(names, capacity, E2P_FEATURE_RO_INCOMPAT, super->s_feature_ro_compat);
 }
 
-int check_features(struct fs_verdict *verdict, bool is_backup, struct reason *refusal)
+int check_features(const struct device *device, struct fs_verdict *verdict, bool is_backup,
+                   struct reason *refusal)
 {
     const struct ext2_super_block *super = &verdict->super;
     const struct feature_word words[] = {
         {E2P_FEATURE_COMPAT, super->s_feature_compat, COMPAT_WRITABLE, ~COMPAT_WRITABLE},
-        {E2P_FEATURE_INCOMPAT, super->s_feature_incompat, INCOMPAT_WRITABLE, INCOMPAT_READABLE},
+        {E2P_FEATURE_INCOMPAT, super->s_feature_incompat, INCOMPAT_WRITABLE, 0},
         {E2P_FEATURE_RO_INCOMPAT, super->s_feature_ro_compat, RO_COMPAT_WRITABLE,
          ~RO_COMPAT_WRITABLE},
     };
@@ -69,9 +70,9 @@ int check_features(struct fs_verdict *verdict, bool is_backup, struct reason *re
     /* The Hurd's inodes keep other fields where ours have the high halves. */
     if (super->s_creator_os == EXT2_OS_HURD)
         append_name(read_only, sizeof(verdict->read_only_features), "the Hurd's inodes");
-    if ((super->s_feature_compat & EXT3_FEATURE_COMPAT_HAS_JOURNAL) && super->s_journal_inum == 0)
+    if (superblock_has_external_journal(super) && !device->log_device)
         append_name(read_only, sizeof(verdict->read_only_features),
-                    "an external journal (journal_dev)");
+                    "an external journal that is not at hand (journal_path=)");
     if ((super->s_feature_ro_compat & EXT4_FEATURE_RO_COMPAT_BIGALLOC) &&
         !(super->s_feature_incompat & EXT3_FEATURE_INCOMPAT_EXTENTS))
         append_name(read_only, sizeof(verdict->read_only_features), "bigalloc without extents");

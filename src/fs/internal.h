@@ -116,6 +116,7 @@ struct fs {
     atomic_uint client_writers; /* see struct client_cache */
     struct bypass_state bypass;
     struct rest rest;
+    struct mmp *mmp; /* NULL unless we hold the volume against other hosts */
 
     struct service discarder; /* separate, since a discard may take a drive seconds */
     struct service housekeeper;
@@ -155,6 +156,13 @@ void other_writer_note_rest(struct fs *fs);
 void other_writer_check_after_rest(struct fs *fs);
 /* Only looks, while nothing changes. False for a block device. */
 bool image_has_changed_since(struct fs *fs, const struct image_stamp *before);
+
+/* mmp.c. These do nothing without the feature. */
+/* Before the first write, and before reading anything that another host may change. Takes seconds.
+ */
+int mmp_claim(struct fs *fs, const struct fs_verdict *verdict, struct reason *refusal);
+/* After the last write. */
+void mmp_release(struct fs *fs);
 
 /* writing.c. The journal must have nothing to replay. Reads may be going on during the start. */
 int writing_start(struct fs *fs);
@@ -294,7 +302,8 @@ int append_only_check_pages(struct fs *fs, struct inode *inode, const struct fil
 
 /* features.c */
 /* Fills in `read_only_features`. */
-int check_features(struct fs_verdict *verdict, bool is_backup, struct reason *refusal);
+int check_features(const struct device *device, struct fs_verdict *verdict, bool is_backup,
+                   struct reason *refusal);
 
 /* probe.c */
 /* Logs the device's path and `why`, and any backup superblock to try. Returns `error`. */

@@ -75,6 +75,8 @@ static int store_overlay(struct fs *fs)
         if (!err)
             err = replay_stored_log(fs, &has_fast_commits);
     }
+    if (!err && fs->device->log_device)
+        device_drop_overlay(fs->device->log_device);
     if (!err)
         device_drop_overlay(fs->device);
     return err;
@@ -104,11 +106,14 @@ int fs_make_writable(struct fs *fs, bool (*is_wanted)(void *context), void *cont
 
     bypass_leave_image(fs);
     bool has_lease = claim_lease_after_reopening(fs->device);
+    err = mmp_claim(fs, &fs->as_found, refusal);
     /* Again, since the claim may have waited for a program that wrote. */
-    err = check_unchanged(fs, refusal);
+    if (!err)
+        err = check_unchanged(fs, refusal);
     if (!err && !is_wanted(context))
         err = -ECANCELED;
     if (err) {
+        mmp_release(fs);
         source_make_read_only(fs->device);
         fs->bypass.may_open_image = true;
         return err;

@@ -60,8 +60,16 @@ static int open_journal(struct fs *fs)
     struct extent *extents = NULL;
     size_t count = 0;
     /* Such a mount never needs the journal, which may therefore be damaged. */
-    bool is_ignored = fs->config.skips_replay && fs->device->read_only;
-    int err = geometry->has_journal && !is_ignored ? map_journal(fs, &extents, &count) : 0;
+    bool is_ignored = !geometry->has_journal || (fs->config.skips_replay && fs->device->read_only);
+    struct device *log_device = fs->device->log_device;
+    int err = 0;
+    if (!is_ignored && !superblock_has_external_journal(fs->volume.super)) {
+        err = map_journal(fs, &extents, &count);
+    } else if (!is_ignored && log_device) {
+        uint32_t blocks = min_u64(log_device->size_bytes >> geometry->block_shift, INT32_MAX);
+        extents = must_alloc(sizeof(*extents));
+        extents[count++] = (struct extent){0, blocks, 0, EXTENT_WRITTEN};
+    }
     struct journal_layout layout = {extents, count, geometry->block_bytes, geometry->block_count,
                                     superblock_mount_seconds(fs->volume.super) * NS_PER_S};
     if (!err)
@@ -84,14 +92,19 @@ static int check_quota_options(const struct fs *fs, const struct fs_verdict *ver
     return 0;
 }
 
+static bool lacks_needed_journal(const struct device *device, const struct fs_verdict *verdict)
+{
+    return verdict->needs_replay && superblock_has_external_journal(&verdict->super) &&
+           !device->log_device;
+}
+
 static int check_verdict(const struct fs *fs, const struct fs_verdict *verdict)
 {
     const char *path = fs->device->path;
-    bool has_log_elsewhere = verdict->needs_replay && !verdict->geometry.has_journal;
-    if (has_log_elsewhere && !fs->config.skips_replay)
+    if (lacks_needed_journal(fs->device, verdict) && !fs->config.skips_replay)
         return log_failure(-EOPNOTSUPP,
-                           "%s has an external journal to replay; mount it with the kernel's "
-                           "ext4, or with -o ro,norecovery",
+                           "%s has an external journal to replay; give it with -o journal_path=, "
+                           "or mount with -o ro,norecovery",
                            path);
     if (fs->device->read_only || fs->only_looks)
         return 0;
@@ -215,6 +228,8 @@ static int recover(struct fs *fs)
     }
     if (fs->device->read_only)
         fs->device->overlay = overlay_create();
+    if (fs->device->read_only && fs->device->log_device)
+        fs->device->log_device->overlay = overlay_create();
     struct fast_commits fast = {0};
     int err = replay_log(fs, &fast);
     if (!err && fast.block_count > 0)
@@ -235,6 +250,18 @@ static int open_root(struct fs *fs)
     return err;
 }
 
+static int claim_against_other_hosts(struct fs *fs)
+{
+    struct fs_verdict verdict;
+    struct reason refusal;
+    int err = fs_probe(fs->device, &verdict);
+    if (!err)
+        err = check_verdict(fs, &verdict);
+    if (!err && (err = mmp_claim(fs, &verdict, &refusal)))
+        log_line("%s cannot be written: %s", fs->device->path, refusal.text);
+    return err;
+}
+
 int fs_mount(struct device *device, const struct fs_config *config, struct fs **mounted)
 {
     struct fs *fs = must_zalloc_aligned(sizeof(*fs));
@@ -248,7 +275,9 @@ int fs_mount(struct device *device, const struct fs_config *config, struct fs **
     fs->bypass.may_open_image = device->read_only;
     /* Take the lease before the first read, since a replay's writes depend on what is read. */
     fs->rest.has_lease = !device->read_only && claim_lease(device);
-    int err = open_volume(fs);
+    int err = device->read_only ? 0 : claim_against_other_hosts(fs);
+    if (!err)
+        err = open_volume(fs);
     if (!err)
         err = recover(fs);
     /* Only now, since these options must not alter what a replay restores. */
@@ -276,7 +305,7 @@ int fs_inspect(struct device *device, const struct fs_verdict *verdict,
 {
     *inspection = (struct fs_inspection){0};
     /* A mount refuses such a volume, and says why. */
-    if (verdict->needs_replay && !verdict->geometry.has_journal)
+    if (lacks_needed_journal(device, verdict))
         return 0;
     struct fs *fs = must_zalloc_aligned(sizeof(*fs));
     fs->device = device;
@@ -317,6 +346,7 @@ int fs_unmount(struct fs *fs)
     xattr_values_reap(&fs->files.inodes);
     inode_put(fs->root);
     int err = fs->volume.journal ? writing_stop(fs) : 0;
+    mmp_release(fs);
     close_volume(fs);
     if (fs->cache)
         cache_destroy(fs->cache);

@@ -1,6 +1,7 @@
 /* Finding a superblock that we can use, and pointing to a backup when the first is no good. */
 #include "base/log.h"
 #include "fs/internal.h"
+#include "source/source.h"
 
 /* A multiple of every sector size that we accept. */
 #define PROBE_BYTES (4 * KIB)
@@ -46,7 +47,7 @@ static int judge(const struct device *device, uint64_t at, struct fs_verdict *ve
     bool is_dirty = super->s_feature_incompat & EXT3_FEATURE_INCOMPAT_RECOVER;
     bool may_be_torn = is_dirty && !is_backup;
     const char *problem = may_be_torn || superblock_checksum_ok(super) ? NULL : BAD_CHECKSUM;
-    int err = problem ? 0 : check_features(verdict, is_backup, refusal);
+    int err = problem ? 0 : check_features(device, verdict, is_backup, refusal);
     if (err)
         return err;
     if (!problem)
@@ -177,4 +178,13 @@ int fs_probe(struct device *device, struct fs_verdict *verdict)
     bool is_lost = backup_at && at == SUPERBLOCK_AT && !superblock_has_magic(&verdict->super);
     return refuse(device, err, is_lost ? "has lost its first superblock; run e2fsck" : refusal.text,
                   backup_at);
+}
+
+int fs_probe_with_journal(struct device *device, const struct source_options *options,
+                          struct fs_verdict *verdict)
+{
+    int err = fs_probe(device, verdict);
+    if (!err)
+        err = source_attach_journal(device, options, &verdict->super);
+    return err || !device->log_device ? err : fs_probe(device, verdict);
 }

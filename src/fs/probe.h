@@ -5,6 +5,7 @@
 #include "format/superblock.h"
 
 struct device;
+struct source_options;
 
 struct fs_verdict {
     struct geometry geometry;
@@ -16,6 +17,10 @@ struct fs_verdict {
 void fs_name_features(const struct ext2_super_block *super, char *names, size_t capacity);
 /* Says whether the volume can be mounted, without writing to it. */
 int fs_probe(struct device *device, struct fs_verdict *verdict);
+
+/* The same, and it attaches an external journal if it finds one. */
+int fs_probe_with_journal(struct device *device, const struct source_options *options,
+                          struct fs_verdict *verdict);
 
 struct fs_inspection {
     struct reason flaw; /* damage that rules out writing; it may be empty */

@@ -11,7 +11,7 @@ int fast_commits_read(struct journal *journal, uint32_t sequence, struct fast_co
     size_t capacity = 0;
     int err = 0;
     for (uint32_t at = jbd2_fast_commit_position(super); at < super->file_end; at++) {
-        err = device_read(journal->device, log_offset(journal, at), block, super->block_bytes);
+        err = device_read(journal->log_device, log_offset(journal, at), block, super->block_bytes);
         if (err || !fast_commit_scan_block(&scan, block, super->block_bytes))
             break;
         found->blocks = grow_array(found->blocks, &capacity, scan.blocks, super->block_bytes);

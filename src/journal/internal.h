@@ -73,6 +73,8 @@ struct live_shard {
 
 struct journal {
     struct device *device;
+    struct device *log_device; /* the same, unless the journal is external */
+    uint32_t super_position;
     struct cache *cache;
     struct journal_config config;
     struct extent *extents;

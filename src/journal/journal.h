@@ -47,8 +47,9 @@ struct transaction;
 typedef uint64_t tid_t;
 
 struct journal_layout {
-    const struct extent *extents; /* the journal file's blocks, without holes */
-    size_t extent_count;          /* 0 for a volume without a journal */
+    const struct extent
+        *extents;        /* the journal file's blocks, without holes; or all of a log device */
+    size_t extent_count; /* 0 for a volume without a journal */
     uint32_t block_bytes;
     uint64_t volume_blocks;
     uint64_t mounted_ns; /* by the superblock; an older commit is of a former log */

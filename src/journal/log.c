@@ -62,8 +62,8 @@ tid_t log_fresh_tid(const struct journal *journal)
 static int write_super(struct journal *journal, const struct jbd2_super *super)
 {
     jbd2_super_encode(super, journal->super_block);
-    return device_write_fua(journal->device, log_offset(journal, 0), journal->super_block,
-                            super->block_bytes);
+    return device_write_fua(journal->log_device, log_offset(journal, journal->super_position),
+                            journal->super_block, super->block_bytes);
 }
 
 int log_write_tail(struct journal *journal, uint32_t start, tid_t tid)
@@ -78,13 +78,15 @@ typedef int device_reader(struct device *device, uint64_t offset, void *buffer, 
 
 static int read_super(struct journal *journal, uint32_t block_bytes, device_reader *reader)
 {
-    int err = reader(journal->device, journal->extents[0].pblk * block_bytes, journal->super_block,
-                     block_bytes);
+    int err = reader(journal->log_device, log_offset(journal, journal->super_position),
+                     journal->super_block, block_bytes);
     if (err)
         return err;
     const char *problem = jbd2_super_decode(journal->super_block, &journal->super);
     if (!problem && journal->super.block_bytes != block_bytes)
         problem = "wrong block size";
+    if (!problem && journal->super.first <= journal->super_position)
+        problem = "bad log size";
     if (!problem &&
         journal->super.file_end > extent_end(&journal->extents[journal->extent_count - 1]))
         problem = "the log is longer than its file";
@@ -103,6 +105,9 @@ static int open_with(struct device *device, const struct journal_layout *layout,
     struct journal *journal = must_zalloc_aligned(sizeof(*journal));
     *journal = (struct journal){
         .device = device,
+        .log_device = device->log_device ? device->log_device : device,
+        .super_position =
+            device->log_device ? jbd2_external_super_position(layout->block_bytes) : 0,
         .extent_count = layout->extent_count,
         .volume_blocks = layout->volume_blocks,
         .mounted_ns = layout->mounted_ns,

@@ -22,7 +22,7 @@ static unsigned tags_per_descriptor(const struct commit *commit)
 {
     struct jbd2_super super = commit->journal->super;
     if (commit->is_segment)
-        super.block_bytes = commit->journal->device->lba_bytes;
+        super.block_bytes = commit->journal->log_device->lba_bytes;
     return jbd2_tags_per_descriptor(&super);
 }
 
@@ -139,7 +139,8 @@ static void append_copies(struct record *record)
 static void blank_commit_place(struct record *record)
 {
     const struct jbd2_super *super = &record->journal->super;
-    if (jbd2_has_block_checksums(super) && super->block_bytes > record->journal->device->lba_bytes)
+    if (jbd2_has_block_checksums(super) &&
+        super->block_bytes > record->journal->log_device->lba_bytes)
         put_at_position(record, memset(new_block(record), 0, super->block_bytes));
 }
 
@@ -178,7 +179,7 @@ static bool one_write_is_safe(const struct commit *commit)
 int record_write_whole(struct commit *commit, enum io_op op)
 {
     struct record record = begin_record(commit, JBD2_EMPTY_SUM);
-    io_batch_begin(&record.batch, record.journal->device, op);
+    io_batch_begin(&record.batch, record.journal->log_device, op);
     append_copies(&record);
     append(&record, build_commit_block(&record));
     io_batch_submit(&record.batch);
@@ -189,7 +190,7 @@ int record_write_whole(struct commit *commit, enum io_op op)
 /* A commit block and a segment's descriptor differ only in their first sector. */
 int record_extend(struct commit *segment, uint32_t *whole_sum, bool replaces_commit_block)
 {
-    struct device *device = segment->journal->device;
+    struct device *device = segment->journal->log_device;
     uint64_t link_offset = log_offset(segment->journal, segment->position);
     struct record record = begin_record(segment, *whole_sum);
     record.holds_link_back = replaces_commit_block;
@@ -212,7 +213,7 @@ static int write_in_steps(struct record *record)
     if (journal->config.mode == COMMIT_SERIAL)
         transaction_wait_for_data(journal, transaction);
 
-    io_batch_begin(&record->batch, journal->device, IO_WRITE);
+    io_batch_begin(&record->batch, journal->log_device, IO_WRITE);
     append_revokes(record);
     append_copies(record);
     blank_commit_place(record);
@@ -224,11 +225,13 @@ static int write_in_steps(struct record *record)
     int err = io_batch_wait(&record->batch);
     transaction_wait_for_data(journal, transaction);
     if (!err && !journal->is_aborted)
-        err = device_flush(journal->device);
+        err = device_flush(journal->log_device);
+    if (!err && !journal->is_aborted && journal->log_device != journal->device)
+        err = device_flush_through(journal->device, transaction->flush_ticket);
     if (err || journal->is_aborted)
         return -EIO;
 
-    io_batch_begin(&record->batch, journal->device, IO_WRITE_FUA);
+    io_batch_begin(&record->batch, journal->log_device, IO_WRITE_FUA);
     append(record, commit_block);
     err = io_batch_wait(&record->batch);
     COUNT(commits_overlapped, !err && journal->config.mode != COMMIT_SERIAL);

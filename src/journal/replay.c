@@ -243,6 +243,8 @@ static int apply_all(struct replay *replay)
     int err = verify_copies(replay);
     /* After a kill, the log that we have read may still be only in the drive's cache. */
     if (!err)
+        err = device_flush(replay->journal->log_device);
+    if (!err && replay->journal->log_device != device)
         err = device_flush(device);
     for (size_t next = 0; !err && next < replay->count;)
         err = apply_window(replay, &next);

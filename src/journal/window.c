@@ -23,7 +23,7 @@ int log_window_read(struct log_window *window, uint32_t distance, uint8_t **bloc
     size_t block_bytes = journal->super.block_bytes;
     if (distance - window->distance >= window->count) {
         struct io_batch batch;
-        io_batch_begin(&batch, journal->device, IO_READ);
+        io_batch_begin(&batch, journal->log_device, IO_READ);
         for (uint32_t i = 0; i < WINDOW_BLOCKS; i++) {
             uint32_t position = log_advance(journal, journal->super.start, distance + i);
             io_batch_add(&batch, log_offset(journal, position), window->blocks + i * block_bytes,

@@ -9,6 +9,7 @@ struct device *device_create(struct sched *sched, const char *path)
 {
     struct device *device = must_zalloc(sizeof(*device));
     device->sched = sched;
+    device->volume_device = device;
     device->path = must_strdup(path);
     device->fd = -1;
     device->lba_bytes = device->physical_sector_bytes = 512;

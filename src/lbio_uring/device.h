@@ -61,12 +61,18 @@ struct device {
     atomic_bool has_volatile_cache;
     bool read_only;
     atomic_bool has_other_writer; /* so only reads are sent any more */
+    /* If not 0: from then on, by boot_clock_ns(), writes wait until it is raised. */
+    _Atomic uint64_t may_write_until_ns;
     atomic_bool can_discard;
     bool is_image;
     bool is_direct;         /* an image that goes past the host's cache */
     uint64_t start_bytes;   /* of the volume, within what was opened */
     unsigned partition;     /* that the volume is in, or 0 */
     uint64_t superblock_at; /* within the volume, as sb= gives it; or 0 */
+
+    struct device *log_device; /* that holds the volume's journal, if that is another; or NULL */
+    /* Itself, or the one whose journal it holds. That has the tags, and the right to write. */
+    struct device *volume_device;
 
     /* For a device that is only probed. */
     bool only_looks;
@@ -77,6 +83,7 @@ struct device {
     int fd;
     int claim_fds[MAX_CLAIMS]; /* see source/claim.h */
     unsigned claim_count;
+    uint64_t claimed_bytes;  /* of an image, from `start_bytes` on */
     struct nvme_drive *nvme; /* NULL without passthrough */
     uint64_t nvme_first_lba;
 

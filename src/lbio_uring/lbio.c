@@ -42,7 +42,7 @@ static void unplug(struct device *device)
 
 static struct lbio *take_tag(struct device *device)
 {
-    struct lbio_queue *queue = &device->queues[worker_self()->index];
+    struct lbio_queue *queue = &device->volume_device->queues[worker_self()->index];
     if (queue->free_count > 0)
         return &queue->requests[queue->free_tags[--queue->free_count]];
 
@@ -56,7 +56,7 @@ static struct lbio *take_tag(struct device *device)
 
 static void return_tag(struct lbio *request)
 {
-    struct lbio_queue *queue = &request->device->queues[worker_self()->index];
+    struct lbio_queue *queue = &request->device->volume_device->queues[worker_self()->index];
     struct tag_waiter *waiter = STAILQ_FIRST(&queue->waiters);
     if (!waiter) {
         queue->free_tags[queue->free_count++] = request - queue->requests;
@@ -77,8 +77,17 @@ static void hold_overlay(struct lbio *read)
         device->overlaid_reads--;
 }
 
+static void wait_for_right_to_write(const struct device *device)
+{
+    while (device->may_write_until_ns && boot_clock_ns() >= device->may_write_until_ns &&
+           !device->has_other_writer)
+        fiber_sleep(10 * NS_PER_MS);
+}
+
 static void begin_request(struct io_batch *batch, uint64_t offset)
 {
+    if (batch->op != IO_READ && !batch->is_heartbeat)
+        wait_for_right_to_write(batch->device->volume_device);
     struct lbio *request = take_tag(batch->device);
     memset(request, 0, offsetof(struct lbio, vectors));
     request->device = batch->device;
@@ -130,7 +139,7 @@ static void start_growing_request(struct io_batch *batch)
     if (request->offset > device->size_bytes ||
         request->bytes > device->size_bytes - request->offset) {
         lbio_complete(request, -ENXIO);
-    } else if (request->op != IO_READ && device->has_other_writer) {
+    } else if (request->op != IO_READ && device->volume_device->has_other_writer) {
         lbio_complete(request, -EROFS);
     } else if (request->op != IO_READ && device->read_only) {
         lbio_complete(request, device->overlay ? overlay_absorb(device->overlay, request) : -EROFS);

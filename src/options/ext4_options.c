@@ -35,7 +35,7 @@ struct ext4_option {
 static const char NO_QUOTAS[] =
     "aiosfs keeps quotas only in the files of the quota feature; see tune2fs -O quota";
 static const char NO_DAX[] = "aiosfs cannot map a device's memory into programs";
-static const char NO_EXTERNAL_JOURNAL[] = "aiosfs cannot use an external journal";
+static const char NOT_BY_THE_VOLUME[] = "a volume may not choose another device";
 static const char FOR_DEBUGGING[] = "it is for debugging Linux's own driver";
 
 static const struct ext4_option OPTIONS[] = {
@@ -85,8 +85,10 @@ static const struct ext4_option OPTIONS[] = {
     {"nouser_xattr", SETTING_NOUSER_XATTR, .only_from = FROM_USER,
      .refusal = "user xattrs are always on, as in Linux since 6.1"},
     {"user_xattr", SETTING_NOUSER_XATTR, .value = false},
-    {"journal_dev", SETTING_OTHER_REFUSAL, .takes = &NUMBER, .refusal = NO_EXTERNAL_JOURNAL},
-    {"journal_path", SETTING_OTHER_REFUSAL, .takes = &TEXT, .refusal = NO_EXTERNAL_JOURNAL},
+    {"journal_dev", SETTING_OTHER_REFUSAL, .takes = &NUMBER, .refusal = NOT_BY_THE_VOLUME,
+     .only_from = FROM_SUPERBLOCK},
+    {"journal_path", SETTING_OTHER_REFUSAL, .takes = &TEXT, .refusal = NOT_BY_THE_VOLUME,
+     .only_from = FROM_SUPERBLOCK},
     {"abort", SETTING_OTHER_REFUSAL, .refusal = FOR_DEBUGGING},
     {"debug_want_extra_isize", SETTING_OTHER_REFUSAL, .takes = &NUMBER, .refusal = FOR_DEBUGGING},
     {"fc_debug_force", SETTING_OTHER_REFUSAL, .refusal = FOR_DEBUGGING},

@@ -99,6 +99,15 @@ static void parse_source(struct option_text *option, struct source_options *devi
     struct range kib = {1, UINT32_MAX, "a superblock's place in KiB, from 1", false, 10};
     device->superblock_kib = option_number(option, "sb", kib, device->superblock_kib);
     device->direct_io |= option_is(option, "directio") || option_is(option, "direct");
+    struct range number = {1, UINT32_MAX, "a device's number", false, 0};
+    device->journal_number = option_number(option, "journal_dev", number, device->journal_number);
+    const char *journal_path = option_value(option, "journal_path");
+    if (journal_path && !*journal_path)
+        option_reject(option, "a path");
+    if (journal_path) {
+        free(device->journal_path);
+        device->journal_path = must_strdup(journal_path);
+    }
 }
 
 static void parse_owners(struct option_text *option, struct owners *owners)

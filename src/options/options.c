@@ -41,6 +41,7 @@ static const char USAGE[] =
     "  norecovery           do not replay the journal; a dirty volume is then read-only\n"
     "  discard              give freed space back to SOURCE\n"
     "  directio             bypass the host's cache for an image\n"
+    "  journal_path=PATH    an external journal that its UUID does not lead to\n"
     "  lockfile=PATH        exists until the last write is done\n"
     "  auto_unmount         clear away the mount if the daemon dies\n"
     "  cache_size=128M      at least 8M; by default at most a quarter of the cgroup's limit\n"
@@ -248,6 +249,7 @@ void options_free(struct options *options)
     fuse_opt_free_args(&options->fuse);
     free(options->connection);
     free(options->lock_path);
+    free(options->device.journal_path);
     free(options->subtype);
     free(options->source);
     free(options->mountpoint);

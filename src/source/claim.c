@@ -2,6 +2,8 @@
 
 #include "base/log.h"
 #include "base/sysfs.h"
+#include "format/superblock.h"
+#include "source/locate.h"
 
 #include <fcntl.h>
 #include <linux/magic.h>
@@ -15,8 +17,13 @@
 #define LEASE_PATIENCE_NS (200 * NS_PER_MS)
 #define READER_PATIENCE_NS (500 * NS_PER_MS)
 #define STRAY_WRITE_PATIENCE_NS (30 * NS_PER_S)
-/* An image's daemon locks this as a process, so the lock ends with it whatever is in flight. */
-#define DAEMON_LIVES_BYTE (FIRST_LOCKED_BYTE - 1)
+/*
+ * From FIRST_LOCKED_BYTE on, a byte stands for a sector of an image, and the descriptor that does
+ * the I/O locks those of its volume. So many bytes further on the daemon locks them again as a
+ * process, so that this lock ends with it whatever is in flight.
+ */
+#define LOCKED_SECTORS (FIRST_LOCKED_BYTE / 2)
+#define LOCKED_SECTOR_BYTES 512
 
 static bool pause_before_retry(uint64_t deadline_ns)
 {
@@ -112,30 +119,53 @@ static struct flock byte_lock(short type, off_t position)
     return (struct flock){.l_type = type, .l_whence = SEEK_SET, .l_start = position, .l_len = 1};
 }
 
-static bool is_byte_locked(int fd, off_t position)
+static bool meets_lock(int fd, struct flock lock)
 {
-    struct flock lock = byte_lock(F_WRLCK, position);
     return fcntl(fd, F_OFD_GETLK, &lock) == 0 && lock.l_type != F_UNLCK;
 }
 
-static bool has_stray_writes(int fd)
+static struct flock lock_on_all_sectors(short type)
 {
-    return is_byte_locked(fd, FIRST_LOCKED_BYTE) && !is_byte_locked(fd, DAEMON_LIVES_BYTE);
+    return (struct flock){.l_type = type, .l_start = FIRST_LOCKED_BYTE, .l_len = LOCKED_SECTORS};
+}
+
+static bool has_stray_writes(int fd, struct flock sectors)
+{
+    struct flock life = {
+        .l_type = F_WRLCK, .l_start = sectors.l_start + LOCKED_SECTORS, .l_len = sectors.l_len};
+    return meets_lock(fd, sectors) && !meets_lock(fd, life);
+}
+
+/* Callers such as Apptainer lock the whole image while we serve it. */
+static bool is_another_kind_of_lock(int fd, struct flock wanted)
+{
+    return fcntl(fd, F_OFD_GETLK, &wanted) == 0 && wanted.l_type != F_UNLCK &&
+           wanted.l_start < FIRST_LOCKED_BYTE;
+}
+
+/* With `spares_writers`, it also waits for those who write to a part of the image. */
+static bool try_lock_file(int fd, int kind, bool spares_writers)
+{
+    struct flock all = lock_on_all_sectors(F_RDLCK);
+    /* Any other error means a filesystem without locks, which is no reason to refuse. */
+    return (flock(fd, kind | LOCK_NB) == 0 || errno != EWOULDBLOCK) &&
+           !(spares_writers && meets_lock(fd, all) && !is_another_kind_of_lock(fd, all));
 }
 
 static int lock_file(struct device *device, int fd, int kind)
 {
     /*
-     * On a network filesystem flock() is a range lock, and would meet our caller's. The lock on one
-     * byte serves.
+     * On a network filesystem flock() is a range lock, and would meet our caller's. The lock on the
+     * volume's sectors serves.
      */
     if (is_on_network(fd))
         return 0;
     uint64_t deadline_ns = claim_deadline(device);
     uint64_t stray_deadline_ns = device->only_looks ? 0 : monotonic_ns() + STRAY_WRITE_PATIENCE_NS;
-    /* Any other error means a filesystem without locks, which is no reason to refuse. */
-    while (flock(fd, kind | LOCK_NB) != 0 && errno == EWOULDBLOCK)
-        if (!pause_before_retry(has_stray_writes(fd) ? stray_deadline_ns : deadline_ns))
+    while (!try_lock_file(fd, kind, !device->is_image))
+        if (!pause_before_retry(has_stray_writes(fd, lock_on_all_sectors(F_WRLCK))
+                                    ? stray_deadline_ns
+                                    : deadline_ns))
             return excuses(device, -EBUSY) ? 0 : -EBUSY;
     return 0;
 }
@@ -159,7 +189,7 @@ int claim_image(struct device *device)
     if (fd < 0)
         return log_open_failure(device, device->path, -errno);
     keep(device, fd);
-    int err = lock_file(device, fd, device->read_only ? LOCK_SH : LOCK_EX);
+    int err = lock_file(device, fd, LOCK_SH);
     if (err)
         return log_open_failure(device, device->path, err);
     struct stat image;
@@ -208,25 +238,51 @@ void claim_refresh_readers(struct device *device)
         posix_fadvise(device->claim_fds[0], 0, 0, POSIX_FADV_DONTNEED);
 }
 
-/* Callers such as Apptainer lock the whole image while we serve it. */
-static bool is_another_kind_of_lock(int fd, struct flock wanted)
+/* offset= does not say where the volume ends. */
+static uint64_t volume_bytes(const struct device *device)
 {
-    return fcntl(fd, F_OFD_GETLK, &wanted) == 0 && wanted.l_type != F_UNLCK &&
-           wanted.l_start < FIRST_LOCKED_BYTE;
+    struct ext2_super_block super;
+    struct geometry geometry;
+    peek_at(device, device->start_bytes + SUPERBLOCK_AT, &super, sizeof(super));
+    bool is_known =
+        !device->partition && !device->superblock_at && !superblock_parse(&super, &geometry);
+    return min_u64(device->size_bytes,
+                   is_known ? geometry.block_count << geometry.block_shift : UINT64_MAX);
 }
 
-/* One byte for each partition, since they share a namespace's node. False if another has it. */
-static bool lock_volume_byte(const struct device *device, int fd, short type)
+/* On a drive, one byte for each partition, since they share a namespace's node. */
+static struct flock volume_lock(const struct device *device, short type)
 {
-    struct flock lock = byte_lock(type, FIRST_LOCKED_BYTE + device->nvme_first_lba);
+    if (!device->is_image)
+        return byte_lock(type, FIRST_LOCKED_BYTE + device->nvme_first_lba);
+    struct flock lock =
+        byte_lock(type, FIRST_LOCKED_BYTE + device->start_bytes / LOCKED_SECTOR_BYTES);
+    lock.l_len = (off_t)max_u64(device->claimed_bytes / LOCKED_SECTOR_BYTES, 1);
+    return lock;
+}
+
+/* False if another has it. */
+static bool lock_volume(const struct device *device, int fd, short type)
+{
+    struct flock lock = volume_lock(device, type);
     return fcntl(fd, F_OFD_SETLK, &lock) == 0 || errno != EAGAIN ||
            is_another_kind_of_lock(fd, lock);
+}
+
+/* A writer shares an image only if its volume is a part of it, and can be locked as such. */
+static int image_lock_for_writer(const struct device *device, int fd)
+{
+    struct flock lock = volume_lock(device, F_WRLCK);
+    bool can_lock_part = fcntl(fd, F_OFD_GETLK, &lock) == 0 &&
+                         (lock.l_type == F_UNLCK || lock.l_start >= FIRST_LOCKED_BYTE);
+    return device->start_bytes > 0 && can_lock_part ? LOCK_SH : LOCK_EX;
 }
 
 /* Closing any descriptor of the image undoes this. */
 static void show_that_daemon_lives(const struct device *device)
 {
-    struct flock lock = byte_lock(F_RDLCK, DAEMON_LIVES_BYTE);
+    struct flock lock = volume_lock(device, F_RDLCK);
+    lock.l_start += LOCKED_SECTORS;
     if (device->is_image)
         fcntl(device->fd, F_SETLK, &lock);
 }
@@ -239,29 +295,43 @@ static bool has_stray_block_writes(const struct device *device)
            lock.l_type != F_UNLCK && lock.l_start == FIRST_LOCKED_BYTE;
 }
 
-int claim_after_stray_writes(struct device *device)
+static int wait_for_volume(struct device *device)
 {
-    if (device->only_looks)
-        return 0;
+    short type = device->read_only ? F_RDLCK : F_WRLCK;
+    uint64_t deadline_ns = claim_deadline(device);
+    uint64_t stray_deadline_ns =
+        is_on_network(device->fd) ? deadline_ns : monotonic_ns() + STRAY_WRITE_PATIENCE_NS;
+    while (has_stray_block_writes(device) || !lock_volume(device, device->fd, type)) {
+        bool is_stray =
+            !device->is_image || has_stray_writes(device->fd, volume_lock(device, type));
+        if (!pause_before_retry(is_stray ? stray_deadline_ns : deadline_ns))
+            return -EBUSY;
+    }
     show_that_daemon_lives(device);
-    uint64_t deadline_ns = is_on_network(device->fd) ? claim_deadline(device)
-                                                     : monotonic_ns() + STRAY_WRITE_PATIENCE_NS;
-    while (has_stray_block_writes(device) ||
-           !lock_volume_byte(device, device->fd, device->read_only ? F_RDLCK : F_WRLCK))
-        if (!pause_before_retry(deadline_ns))
-            return log_open_failure(device, device->path, -EBUSY);
     return 0;
+}
+
+int claim_volume(struct device *device)
+{
+    device->claimed_bytes = volume_bytes(device);
+    struct flock wanted = volume_lock(device, device->read_only ? F_RDLCK : F_WRLCK);
+    int err = device->only_looks ? 0 : wait_for_volume(device);
+    if (device->only_looks && device->is_image && !is_another_kind_of_lock(device->fd, wanted))
+        device->is_in_use |= meets_lock(device->fd, wanted);
+    if (!err && device->is_image && !device->read_only)
+        err = lock_file(device, device->fd, image_lock_for_writer(device, device->fd));
+    return err ? log_open_failure(device, device->path, err) : 0;
 }
 
 off_t claim_reader_byte(const struct device *device)
 {
-    return DAEMON_LIVES_BYTE - 1 - (off_t)device->nvme_first_lba;
+    return FIRST_LOCKED_BYTE - 1 - (off_t)device->nvme_first_lba;
 }
 
 /* Linux gives -1 as the owner of an open file's lock. */
 static bool has_process_lock(int fd)
 {
-    struct flock lock = {.l_type = F_WRLCK, .l_len = DAEMON_LIVES_BYTE};
+    struct flock lock = {.l_type = F_WRLCK, .l_len = FIRST_LOCKED_BYTE};
     return fcntl(fd, F_OFD_GETLK, &lock) == 0 && lock.l_type != F_UNLCK && lock.l_pid != -1;
 }
 
@@ -272,10 +342,10 @@ bool claim_meets_process_lock(const struct device *device)
 
 void claim_wait_for_readers(const struct device *device)
 {
-    off_t position = claim_reader_byte(device);
+    struct flock lock = byte_lock(F_WRLCK, claim_reader_byte(device));
     uint64_t deadline_ns = monotonic_ns() + READER_PATIENCE_NS;
     while (!device->is_image && monotonic_ns() < deadline_ns &&
-           (is_byte_locked(device->fd, position) || is_byte_locked(device->claim_fds[0], position)))
+           (meets_lock(device->fd, lock) || meets_lock(device->claim_fds[0], lock)))
         nanosleep(&(struct timespec){.tv_nsec = NS_PER_MS}, NULL);
 }
 
@@ -301,11 +371,11 @@ static bool try_to_move_locks(const struct device *device, int fd)
     bool uses_flock = device->is_image && !is_on_network(fd);
     if (uses_flock)
         flock(device->fd, LOCK_UN);
-    if (!uses_flock || flock(fd, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK) {
-        lock_volume_byte(device, device->fd, F_UNLCK);
-        if (lock_volume_byte(device, fd, F_WRLCK))
+    if (!uses_flock || try_lock_file(fd, image_lock_for_writer(device, fd), false)) {
+        lock_volume(device, device->fd, F_UNLCK);
+        if (lock_volume(device, fd, F_WRLCK))
             return true;
-        lock_volume_byte(device, device->fd, F_RDLCK);
+        lock_volume(device, device->fd, F_RDLCK);
     }
     if (uses_flock) {
         flock(fd, LOCK_UN);
@@ -342,7 +412,7 @@ static void lock_as_reader(const struct device *device, int fd)
 {
     if (device->is_image && !is_on_network(fd))
         flock(fd, LOCK_SH | LOCK_NB);
-    lock_volume_byte(device, fd, F_RDLCK);
+    lock_volume(device, fd, F_RDLCK);
 }
 
 void claim_for_reading(struct device *device, int fd)

@@ -7,7 +7,7 @@
 
 #include "source/source.h"
 
-/* Read-only mounts of an image share it. */
+/* Shared with other mounts, until claim_volume(). */
 int claim_image(struct device *device);
 int claim_block_device(struct device *device, const char *path);
 /* Gives up the exclusive claim on a block device, for a fuseblk mount to take. Logs nothing. */
@@ -18,10 +18,11 @@ int claim_take_back(struct device *device);
 void claim_refresh_readers(struct device *device);
 
 /*
+ * Once the volume is located: claims its part of the source, or all of an image that it begins.
  * Writes of a killed aiosfs can still be in flight after its claim has gone. They keep its I/O
  * descriptor open, and a lock on that with it: this waits for the lock and takes it.
  */
-int claim_after_stray_writes(struct device *device);
+int claim_volume(struct device *device);
 
 /* A program that holds a device open to bypass us shares a lock on this byte of it. */
 off_t claim_reader_byte(const struct device *device);

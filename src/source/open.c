@@ -215,7 +215,7 @@ int source_open(struct sched *sched, const char *path, const struct source_optio
     if (!err)
         err = check_poll_mode(device);
     if (!err)
-        err = claim_after_stray_writes(device);
+        err = claim_volume(device);
     if (err) {
         source_close(device);
         return err;
@@ -226,6 +226,8 @@ int source_open(struct sched *sched, const char *path, const struct source_optio
 
 void source_close(struct device *device)
 {
+    if (device->log_device)
+        source_close(device->log_device);
     int claims[MAX_CLAIMS];
     unsigned count = device->claim_count;
     memcpy(claims, device->claim_fds, sizeof(claims));

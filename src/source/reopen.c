@@ -16,7 +16,7 @@ static int reopen(const struct device *device, int access)
     return open_source(link, access | (fcntl(device->fd, F_GETFL) & O_DIRECT));
 }
 
-int source_make_writable(struct device *device, struct reason *refusal)
+static int make_writable(struct device *device, struct reason *refusal)
 {
     /*
      * Whoever gave us the descriptor, such as a container's runtime, meant to grant no more than
@@ -41,10 +41,25 @@ int source_make_writable(struct device *device, struct reason *refusal)
     return 0;
 }
 
-void source_make_read_only(struct device *device)
+static void make_read_only(struct device *device)
 {
     device->read_only = true;
     /* Or our own open would wait for the lease. */
     claim_drop_lease(device);
     claim_for_reading(device, reopen(device, O_RDONLY));
+}
+
+int source_make_writable(struct device *device, struct reason *refusal)
+{
+    int err = make_writable(device, refusal);
+    if (!err && device->log_device && (err = make_writable(device->log_device, refusal)))
+        make_read_only(device);
+    return err;
+}
+
+void source_make_read_only(struct device *device)
+{
+    make_read_only(device);
+    if (device->log_device)
+        make_read_only(device->log_device);
 }

@@ -4,6 +4,8 @@
 #include "base/log.h"
 #include "lbio_uring/device.h"
 
+struct ext2_super_block;
+
 enum backend_kind {
     BACKEND_AUTO,
     BACKEND_NVME,
@@ -20,12 +22,20 @@ struct source_options {
     bool has_offset;
     uint64_t offset_bytes;
     uint32_t superblock_kib; /* 0 for the usual place */
-    unsigned partition;      /* 0 to look for the only ext volume */
+    char *journal_path;      /* these two name an external journal; NULL and 0 to look for it */
+    dev_t journal_number;
+    unsigned partition; /* 0 to look for the only ext volume */
 };
 
 /* Opens and claims an image, a block device or an NVMe namespace. Logs why it cannot. */
 int source_open(struct sched *sched, const char *path, const struct source_options *options,
                 struct device **opened);
+/*
+ * Opens and claims the volume's external journal as its `log_device`, if it has one. One that was
+ * not named may be missing. Logs why it fails.
+ */
+int source_attach_journal(struct device *device, const struct source_options *options,
+                          const struct ext2_super_block *volume);
 /* Closes the device, and then gives up its claims. Any thread may call it. */
 void source_close(struct device *device);
 

@@ -5,9 +5,12 @@
 
 #define MAX_FILE_BYTES (384 * KIB)
 #define DIRECTORIES 3
-/* The one xattr that files have. It needs a block of its own. */
+/* The one xattr that files have. It needs a block of its own, or under ea_inode an inode. */
 #define XATTR_NAME "user.big"
-#define XATTR_BYTES 600
+#define MAX_XATTR_BYTES 5000
+extern size_t xattr_bytes;
+/* For this seed; see family_suits_e2fsck(). */
+extern bool keeps_xattrs_from_orphans;
 
 enum event_kind {
     EVENT_NAMED, /* created, renamed or linked */

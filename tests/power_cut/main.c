@@ -15,8 +15,8 @@
 
 static const char USAGE[] =
     "usage: power_cut [--seed N] [--states N] [--jobs N] [--drive|--image] [--overlap|--serial] "
-    "[--data-journal] [--format ext4|ext3|inline_data] [--save FILE] [--break SAFEGUARD]; "
-    "breaks.c names the safeguards";
+    "[--data-journal] [--format FAMILY] [--save FILE] [--break SAFEGUARD]; "
+    "volumes.c names the families, and breaks.c the safeguards";
 
 static struct {
     unsigned first_seed;

@@ -88,7 +88,7 @@ static bool may_have_xattr(const struct expectation *expected, const uint8_t *va
         const struct event *event = &expected->file->events[i];
         if (event->kind != EVENT_XATTR_SET)
             continue;
-        bool matches = value && event->data ? memcmp(value, event->data, XATTR_BYTES) == 0
+        bool matches = value && event->data ? memcmp(value, event->data, xattr_bytes) == 0
                                             : value == event->data;
         may = matches || (may && i >= expected->certain_names);
     }

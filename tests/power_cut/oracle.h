@@ -27,7 +27,7 @@ struct found_file {
     const uint8_t *contents;
     uint64_t size;
     unsigned permissions;
-    const uint8_t *xattr; /* XATTR_BYTES, or NULL */
+    const uint8_t *xattr; /* xattr_bytes, or NULL */
 };
 
 struct expectation expect_after(const struct history *history, const struct file_history *file,

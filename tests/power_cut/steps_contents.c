@@ -157,7 +157,7 @@ static int set_xattr(struct actor *actor, struct slot *slot, const uint8_t *valu
 {
     struct event event = {.kind = EVENT_XATTR_SET, .began_at = now(actor), .data = value};
     int err =
-        fs_setxattr(actor->workload->fs, &ROOT, slot->inode, XATTR_NAME, value, XATTR_BYTES, 0);
+        fs_setxattr(actor->workload->fs, &ROOT, slot->inode, XATTR_NAME, value, xattr_bytes, 0);
     if (err)
         return err;
     slot->has_xattr = value != NULL;
@@ -173,8 +173,9 @@ int remove_xattr(struct actor *actor, struct slot *slot)
 int toggle_xattr(struct actor *actor, struct slot *slot)
 {
     /* See prepare_removal(). */
-    bool is_inline_orphan = slot->naming != NAMED && inode_is_inline(slot->inode);
-    if (is_inline_orphan || below(actor, 2))
+    bool must_have_none =
+        slot->naming != NAMED && (inode_is_inline(slot->inode) || keeps_xattrs_from_orphans);
+    if (must_have_none || below(actor, 2))
         return remove_xattr(actor, slot);
     return set_xattr(actor, slot, noise + below(actor, MAX_FILE_BYTES));
 }

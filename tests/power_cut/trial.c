@@ -75,6 +75,14 @@ static struct state choose_state(const struct trial *trial, unsigned number, uns
     state.second_crash = second_crashes[rand_r(random_state) % ARRAY_LEN(second_crashes)];
     if (state.second_crash == KILL_IN_AIOSFS && !state.is_kill)
         state.second_crash = NO_SECOND_CRASH;
+    if (state.replayer == BY_E2FSCK && !family_suits_e2fsck(trial->options->family) &&
+        !keeps_xattrs_from_orphans)
+        state.replayer = BY_AIOSFS;
+    if (!family_suits_kernel(trial->options->family)) {
+        state.replayer = state.replayer == BY_KERNEL ? BY_AIOSFS : state.replayer;
+        state.second_crash =
+            state.second_crash == CUT_IN_KERNEL ? NO_SECOND_CRASH : state.second_crash;
+    }
     return state;
 }
 
@@ -154,6 +162,7 @@ bool trial_run(const struct trial_options *options, struct image *image, unsigne
         .volume = {image, options->config, is_on_image(options->medium, seed)},
         .trace.atomic_bytes = SECTOR_BYTES,
     };
+    keeps_xattrs_from_orphans = !family_suits_e2fsck(options->family) && seed % 3 == 0;
     hooks_seed(seed);
     worker_self()->yield_state = seed;
     bool is_sound = make_volume(&trial) == 0;

@@ -20,7 +20,7 @@ struct inspection {
 static bool inspect_file(struct inspection *inspection, int fd, const char *path)
 {
     static uint8_t contents[MAX_FILE_BYTES + 1];
-    uint8_t xattr[XATTR_BYTES] = {0};
+    uint8_t xattr[MAX_XATTR_BYTES] = {0};
     struct stat status;
     long generation = 0;
     bool has_xattr = fgetxattr(fd, XATTR_NAME, xattr, sizeof(xattr)) >= 0;

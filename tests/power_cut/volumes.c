@@ -14,11 +14,16 @@ enum {
     FORMATS_PER_FAMILY = 4
 };
 
+size_t xattr_bytes;
+bool keeps_xattrs_from_orphans;
+
 /* Each with the smallest journal that there is, so that it wraps. */
 static const struct family {
     const char *name;
     const char *formats[FORMATS_PER_FAMILY];
     bool has_old_files; /* since aiosfs itself makes nothing inline */
+    bool has_xattr_inodes;
+    bool has_quota;
 } FAMILIES[] = {
     {"ext4",
      {
@@ -27,7 +32,7 @@ static const struct family {
          "-b 1024 -J size=1 -g 2048 -O orphan_file,metadata_csum_seed",
          "-b 2048 -J size=2 -O ^metadata_csum,^64bit",
      },
-     false},
+     .has_old_files = false},
     {"ext3",
      {
          "-t ext3 -b 1024 -J size=1",
@@ -35,7 +40,7 @@ static const struct family {
          "-t ext3 -b 1024 -J size=1 -g 2048 -O ^dir_index,^filetype",
          "-t ext3 -b 2048 -J size=2 -O uninit_bg,meta_bg,^resize_inode",
      },
-     false},
+     .has_old_files = false},
     {"inline_data",
      {
          "-b 1024 -J size=1 -O inline_data",
@@ -43,7 +48,31 @@ static const struct family {
          "-t ext3 -b 1024 -J size=1 -O inline_data",
          "-b 2048 -J size=2 -I 512 -O inline_data,^metadata_csum",
      },
-     true},
+     .has_old_files = true},
+    {"bigalloc",
+     {
+         "-b 1024 -J size=1 -O bigalloc -C 4096",
+         "-b 4096 -J size=4 -O bigalloc,encrypt,verity -C 8192",
+         "-b 1024 -J size=1 -O bigalloc,orphan_file -C 16384 -g 256",
+         "-b 2048 -J size=2 -O bigalloc,^metadata_csum -C 8192",
+     },
+     .has_old_files = false},
+    {"ea_inode",
+     {
+         "-b 1024 -J size=1 -O ea_inode",
+         "-b 4096 -J size=4 -O ea_inode",
+         "-t ext3 -b 1024 -J size=1 -g 2048 -O ea_inode",
+         "-b 2048 -J size=2 -O ea_inode,bigalloc -C 4096",
+     },
+     .has_xattr_inodes = true},
+    {"quota",
+     {
+         "-b 1024 -J size=1 -O quota",
+         "-b 4096 -J size=4 -O quota,project",
+         "-t ext3 -b 1024 -J size=1 -g 2048 -O quota",
+         "-b 2048 -J size=2 -O quota,project,orphan_file",
+     },
+     .has_quota = true},
 };
 
 const struct family *family_named(const char *name)
@@ -54,8 +83,19 @@ const struct family *family_named(const char *name)
     return NULL;
 }
 
+bool family_suits_kernel(const struct family *family)
+{
+    return !family->has_quota;
+}
+
+bool family_suits_e2fsck(const struct family *family)
+{
+    return !family->has_quota && !family->has_xattr_inodes;
+}
+
 int family_prepare(const struct family *family)
 {
+    xattr_bytes = family->has_xattr_inodes ? MAX_XATTR_BYTES : 600;
     if (family->has_old_files && (mount("none", OLD_FILES_FOLDER, "tmpfs", 0, NULL) != 0 ||
                                   !workload_make_old_files(OLD_FILES_FOLDER)))
         return log_failure(-errno, "cannot make the old files: %s", strerror(errno));

@@ -27,6 +27,7 @@ SLOW = (
     "test_fuzz.py::test_a_short_seeded_run",
     "test_power_cuts.py",
     "test_compare.py",
+    "test_mmp.py",
 )
 
 

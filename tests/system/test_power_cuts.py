@@ -24,6 +24,9 @@ def rig(*arguments):
         (100, "--data-journal --serial"),
         (200, "--format ext3"),
         (200, "--format inline_data"),
+        (100, "--format bigalloc"),
+        (100, "--format ea_inode"),
+        (100, "--format quota"),
     ],
 )
 def test_every_state_after_a_cut_is_sound(states, mode):

@@ -55,7 +55,7 @@ static size_t mount_image(struct mounted *mounted, int access)
     device->read_only = access == O_RDONLY;
     device->fd = open(host_path, access | O_CLOEXEC);
     assert_ok(claim_image(device));
-    assert_ok(claim_after_stray_writes(device));
+    assert_ok(claim_volume(device));
     assert_ok(fs_mount(device, &mounted->config, &mounted->fs));
     return mark;
 }
