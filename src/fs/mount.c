@@ -1,5 +1,6 @@
 /* Opening a volume for reading, with recovery, and closing it. writing.c does the rest. */
 #include "base/log.h"
+#include "format/jbd2.h"
 #include "fs/internal.h"
 #include "lbio_uring/overlay.h"
 #include "recovery/replay.h"
@@ -62,6 +63,7 @@ static int open_journal(struct fs *fs)
     /* Such a mount never needs the journal, which may therefore be damaged. */
     bool is_ignored = !geometry->has_journal || (fs->config.skips_replay && fs->device->read_only);
     struct device *log_device = fs->device->log_device;
+    uint32_t super_position = 0;
     int err = 0;
     if (!is_ignored && !superblock_has_external_journal(fs->volume.super)) {
         err = map_journal(fs, &extents, &count);
@@ -69,9 +71,14 @@ static int open_journal(struct fs *fs)
         uint32_t blocks = min_u64(log_device->size_bytes >> geometry->block_shift, INT32_MAX);
         extents = must_alloc(sizeof(*extents));
         extents[count++] = (struct extent){0, blocks, 0, EXTENT_WRITTEN};
+        super_position = jbd2_external_super_position(geometry->block_bytes);
     }
-    struct journal_layout layout = {extents, count, geometry->block_bytes, geometry->block_count,
-                                    superblock_mount_seconds(fs->volume.super) * NS_PER_S};
+    struct journal_layout layout = {extents,
+                                    count,
+                                    geometry->block_bytes,
+                                    geometry->block_count,
+                                    superblock_mount_seconds(fs->volume.super) * NS_PER_S,
+                                    super_position};
     if (!err)
         err = journal_open(fs->device, &layout, &fs->journal);
     free(extents);

@@ -336,8 +336,8 @@ unsigned xattr_credits(struct inode *inode, size_t value_bytes)
     struct xattr_set set;
     unsigned credits = XATTR_CREDITS + 2 * VALUE_REFERENCE_CREDITS;
     xattr_set_load(inode, &set);
-    for (const struct xattr *xattr = set.list.items; xattr < set.list.items + set.list.count;
-         xattr++) {
+    for (size_t i = 0; i < set.list.count; i++) {
+        const struct xattr *xattr = &set.list.items[i];
         credits += is_value_inode_in(xattr, XATTR_IN_BLOCK);
         /* An ACL is stored again by chmod, and by each new file that inherits it. */
         if (xattr->key.space == XATTR_SPACE_ACL_ACCESS ||

@@ -52,7 +52,8 @@ struct journal_layout {
     size_t extent_count; /* 0 for a volume without a journal */
     uint32_t block_bytes;
     uint64_t volume_blocks;
-    uint64_t mounted_ns; /* by the superblock; an older commit is of a former log */
+    uint64_t mounted_ns;     /* by the superblock; an older commit is of a former log */
+    uint32_t super_position; /* 0, except on a log device */
 };
 
 struct journal_config {

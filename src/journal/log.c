@@ -106,8 +106,7 @@ static int open_with(struct device *device, const struct journal_layout *layout,
     *journal = (struct journal){
         .device = device,
         .log_device = device->log_device ? device->log_device : device,
-        .super_position =
-            device->log_device ? jbd2_external_super_position(layout->block_bytes) : 0,
+        .super_position = layout->super_position,
         .extent_count = layout->extent_count,
         .volume_blocks = layout->volume_blocks,
         .mounted_ns = layout->mounted_ns,
@@ -138,8 +137,8 @@ int journal_open(struct device *device, const struct journal_layout *layout,
 int journal_reopen_stored(struct journal **journal)
 {
     struct journal *old = *journal;
-    struct journal_layout layout = {old->extents, old->extent_count, old->super.block_bytes,
-                                    old->volume_blocks, old->mounted_ns};
+    struct journal_layout layout = {old->extents,       old->extent_count, old->super.block_bytes,
+                                    old->volume_blocks, old->mounted_ns,   old->super_position};
     int err = open_with(old->device, &layout, device_read_stored, journal);
     if (!err)
         journal_close(old);

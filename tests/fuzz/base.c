@@ -28,6 +28,10 @@ static const struct recipe {
      JBD2_INCOMPAT_CSUM_V2, 500},
     {"fast", 1024, 4096, "-g 1024 -O metadata_csum,64bit,flex_bg,orphan_file,fast_commit",
      JBD2_INCOMPAT_64BIT | JBD2_INCOMPAT_CSUM_V3 | JBD2_INCOMPAT_FAST_COMMIT, 1020},
+    {"features", 1024, 6144,
+     "-g 1024 -C 2048 -O "
+     "metadata_csum,64bit,flex_bg,^orphan_file,bigalloc,quota,project,ea_inode,casefold,verity",
+     JBD2_INCOMPAT_64BIT | JBD2_INCOMPAT_CSUM_V3, 1},
 };
 
 static const char FIXED_NODES[] = "mkdir a\nmkdir a/b\nmkdir a/b/c\nmkdir empty\nmkdir acl\n"
@@ -126,6 +130,15 @@ static void add_linear_directory(const struct base *base, uint32_t block_bytes)
     script_run(&script, base);
 }
 
+static void add_features(const struct base *base)
+{
+    struct script script;
+    struct image source;
+    features_add_files(script_begin(&script), &source);
+    script_run(&script, base);
+    image_destroy(&source);
+}
+
 static void make(struct base *base, const struct recipe *recipe)
 {
     /* The same bytes each time, so that an input means the same in the next run. */
@@ -141,10 +154,17 @@ static void make(struct base *base, const struct recipe *recipe)
              recipe->block_bytes, recipe->block_bytes / 1024, recipe->options);
     image_format(&base->image, options);
     populate(base, recipe->block_bytes);
+    bool has_features = strstr(recipe->options, "quota");
+    if (has_features)
+        add_features(base);
     /* Builds the indexes, and counts the links. */
     ASSERT(image_run(&base->image, "e2fsck -fyD", 1) <= 1);
     add_linear_directory(base, recipe->block_bytes);
+    /* Last, since it makes each of the tools wait. */
+    ASSERT(!has_features || image_run(&base->image, "tune2fs -O mmp", 0) == 0);
     base_survey(base);
+    if (has_features)
+        features_survey(base);
     base_write_log(base, recipe->journal_features, recipe->log_start);
 }
 

@@ -4,8 +4,10 @@
 #include "format/superblock.h"
 #include "support/image.h"
 
+#include <stdio.h>
+
 enum {
-    BASE_COUNT = 4
+    BASE_COUNT = 5
 };
 
 /* The kinds of structure. A fuzz target is a set of them. */
@@ -18,6 +20,7 @@ enum structure {
     XATTRS = 1 << 5,
     JOURNAL = 1 << 6,
     FAST_COMMITS = 1 << 7, /* only in the base `fast` */
+    FEATURES = 1 << 8,     /* only in the base `features` */
 };
 
 struct region {
@@ -54,6 +57,11 @@ struct region *base_add_region(struct base *base, unsigned structures, const voi
 const struct region *base_find_region(const struct base *base, const char *name);
 uint32_t base_ino(const struct base *base, const char *region_name);
 uint8_t *base_file_block(const struct base *base, uint32_t ino, uint32_t lblk);
+
+/* features.c */
+/* Destroy `source` once debugfs has run the script. */
+void features_add_files(FILE *script, struct image *source);
+void features_survey(struct base *base);
 
 /* log.c */
 void base_write_log(struct base *base, uint32_t journal_features, uint32_t start);

@@ -278,9 +278,12 @@ static void change_xattrs(struct user *user)
             continue;
         TRY(user, fs_setxattr(fs, &ROOT, inode, "user.small", DATA, 5, 0));
         TRY(user, fs_setxattr(fs, &ROOT, inode, "user.big", DATA, 300, 0));
-        TRY(user,
-            fs_setattr(fs, &ROOT, inode, SET_MODE | SET_UID, &(struct stat){.st_mode = 0750}));
+        TRY(user, fs_setattr(fs, &ROOT, inode, SET_MODE | SET_UID,
+                             &(struct stat){.st_mode = 0750, .st_uid = 300 * i}));
         TRY(user, fs_setxattr(fs, &ROOT, inode, "user.big", NULL, 0, 0));
+        /* Only under ea_inode is there room for it. */
+        int err = fs_setxattr(fs, &ROOT, inode, "user.huge", DATA, 5000, 0);
+        TRY(user, err == -ENOSPC ? 0 : err);
         put(user, inode);
     }
 }

@@ -8,9 +8,11 @@ unsigned target_structures(const char *name)
         const char *name;
         unsigned structures;
     } targets[] = {
-        {"superblock", SUPERBLOCK}, {"descriptors", DESCRIPTORS},   {"inodes", INODES},
-        {"extents", EXTENTS},       {"directories", DIRECTORIES},   {"xattrs", XATTRS},
-        {"journal", JOURNAL},       {"fast-commits", FAST_COMMITS}, {"mixed", ~0U},
+        {"superblock", SUPERBLOCK},   {"descriptors", DESCRIPTORS},
+        {"inodes", INODES},           {"extents", EXTENTS},
+        {"directories", DIRECTORIES}, {"xattrs", XATTRS},
+        {"journal", JOURNAL},         {"fast-commits", FAST_COMMITS},
+        {"features", FEATURES},       {"mixed", ~0U},
     };
     for (size_t i = 0; i < ARRAY_LEN(targets); i++)
         if (strcmp(name, targets[i].name) == 0)
@@ -77,6 +79,8 @@ void input_decode(unsigned structures, const uint8_t *bytes, size_t size, struct
     trial->patch_count = input_read(bytes, size, &input);
     trial->base =
         structures == FAST_COMMITS ? base_named("fast") : base_get(input.base % BASE_COUNT);
+    if (structures == FEATURES)
+        trial->base = base_named("features");
     trial->first_step = input.first_step % EXERCISE_STEPS;
     trial->options = input.options & ALL_OPTIONS;
     /* Replay would mend some of the other targets' damage. */

@@ -22,6 +22,7 @@ trials = static_library(
   'drive.c',
   'exercise.c',
   'fast_log.c',
+  'features.c',
   'fuzzer.c',
   'hooks.c',
   'input.c',

@@ -6,6 +6,7 @@
 #include "format/group.h"
 #include "format/htree_node.h"
 #include "format/inode_record.h"
+#include "format/quota.h"
 #include "format/xattr_area.h"
 
 #include <ext2fs/ext2_ext_attr.h>
@@ -98,7 +99,7 @@ static void survey_groups(struct base *base)
         base_add_region(base, DESCRIPTORS, raw, geometry->descriptor_bytes, "group:%u", group);
         if (!(raw->bg_flags & EXT2_BG_BLOCK_UNINIT))
             base_add_region(base, DESCRIPTORS, block_at(base, raw->bg_block_bitmap),
-                            group_block_count(geometry, group) / 8, "block-bitmap:%u", group)
+                            group_cluster_count(geometry, group) / 8, "block-bitmap:%u", group)
                 ->free_count_at = (uint8_t *)&raw->bg_free_blocks_count - base->image.bytes;
         if (!(raw->bg_flags & EXT2_BG_INODE_UNINIT))
             base_add_region(base, DESCRIPTORS, block_at(base, raw->bg_inode_bitmap),
@@ -261,7 +262,7 @@ static void share_xattr_block(struct base *base)
 {
     struct ext2_inode_large *sharer = slot_of(base, base_ino(base, "inode:/sharer"));
     sharer->i_file_acl = slot_of(base, base_ino(base, "inode:/xattrs"))->i_file_acl;
-    sharer->i_blocks += base->geometry.block_bytes / 512;
+    sharer->i_blocks += (base->geometry.block_bytes << base->geometry.cluster_shift) / 512;
     ++*xattr_block_references(block_at(base, sharer->i_file_acl));
 }
 
@@ -294,6 +295,16 @@ void base_survey(struct base *base)
     note_inode(&survey, EXT2_JOURNAL_INO, "journal");
     if (super_of(base)->s_orphan_file_inum)
         note_inode(&survey, super_of(base)->s_orphan_file_inum, "orphan-file");
+    for (uint32_t ino = 1; ino <= base->geometry.inode_count; ino++) {
+        struct ext2_inode_large *slot = slot_of(base, ino);
+        if (slot->i_flags & EXT4_EA_INODE_FL) {
+            slot->i_atime = 0; /* its checksum */
+            note_inode(&survey, ino, "value-inode");
+        }
+    }
+    for (int kind = 0; kind < QUOTA_KINDS; kind++)
+        if (quota_file_ino(super_of(base), kind))
+            note_inode(&survey, quota_file_ino(super_of(base), kind), "quota-file");
     for (size_t i = 0; i < survey.count; i++)
         survey_inode(&survey, &survey.found[i]);
     add_orphans(&survey);

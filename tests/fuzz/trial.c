@@ -3,6 +3,7 @@
 #include "base/counters.h"
 #include "drive.h"
 #include "exercise.h"
+#include "format/quota.h"
 #include "hooks.h"
 
 #include <semaphore.h>
@@ -40,6 +41,9 @@ static struct outcome mount_and_use(const struct trial *trial)
     config.commit_interval_s = 0;
     config.preload = !(options & NO_PRELOAD);
     config.errors = options & CONTINUES_AFTER_ERRORS ? ERRORS_CONTINUE : ERRORS_REMOUNT_RO;
+    config.enforced_quotas = base_find_region(trial->base, "super-quota") && (options & NO_PRELOAD)
+                                 ? (1U << QUOTA_KINDS) - 1
+                                 : 0;
     struct fs *fs;
     if (fs_mount(device, &config, &fs) == 0) {
         outcome.has_mounted = true;

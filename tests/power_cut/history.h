@@ -9,8 +9,6 @@
 #define XATTR_NAME "user.big"
 #define MAX_XATTR_BYTES 5000
 extern size_t xattr_bytes;
-/* For this seed; see family_suits_e2fsck(). */
-extern bool keeps_xattrs_from_orphans;
 
 enum event_kind {
     EVENT_NAMED, /* created, renamed or linked */

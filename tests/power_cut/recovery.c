@@ -17,6 +17,8 @@ static struct test_device *make_drive(const struct volume_under_test *volume,
     struct test_device *drive = test_device_create(worker_self()->sched, volume->image->bytes,
                                                    IMAGE_BYTES, rand_r(random_state));
     drive->device->is_image = volume->is_image;
+    if (volume->has_log_device)
+        test_device_add_log_device(drive);
     return drive;
 }
 

@@ -9,7 +9,8 @@
 struct volume_under_test {
     struct image *image;
     struct fs_config config;
-    bool is_image; /* to aiosfs; otherwise it is a drive */
+    bool is_image;
+    bool has_log_device; /* to aiosfs; otherwise it is a drive */
 };
 
 enum replayer {

@@ -173,9 +173,8 @@ int remove_xattr(struct actor *actor, struct slot *slot)
 int toggle_xattr(struct actor *actor, struct slot *slot)
 {
     /* See prepare_removal(). */
-    bool must_have_none =
-        slot->naming != NAMED && (inode_is_inline(slot->inode) || keeps_xattrs_from_orphans);
-    if (must_have_none || below(actor, 2))
+    bool is_inline_orphan = slot->naming != NAMED && inode_is_inline(slot->inode);
+    if (is_inline_orphan || below(actor, 2))
         return remove_xattr(actor, slot);
     return set_xattr(actor, slot, noise + below(actor, MAX_FILE_BYTES));
 }

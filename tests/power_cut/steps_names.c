@@ -87,8 +87,7 @@ static int finish_removal(struct actor *actor, struct slot *slot)
 static int prepare_removal(struct actor *actor, struct slot *slot)
 {
     /* e2fsck 1.47.0 leaks the xattr block of an inline orphan, be it ours or the kernel's. */
-    int err =
-        inode_is_inline(slot->inode) || keeps_xattrs_from_orphans ? remove_xattr(actor, slot) : 0;
+    int err = inode_is_inline(slot->inode) ? remove_xattr(actor, slot) : 0;
     if (actor->workload->makes_orphans && below(actor, 3) == 0)
         hooks_split_transactions(slot->inode);
     return err;

@@ -16,6 +16,26 @@ static enum request_kind kind_of(const struct command *command)
     return skips_cache ? REQUEST_DURABLE_WRITE : REQUEST_WRITE;
 }
 
+/* Each of two devices flushes only its own cache, so this lists the writes that are in it. */
+static void add_own_flush(struct trace *trace, struct request flush,
+                          const struct test_device *drive, size_t position)
+{
+    const struct command *own = drive->trace[position];
+    uint64_t flushed_at = 0;
+    for (size_t i = 0; i < position; i++)
+        if (is_flush(drive->trace[i]) &&
+            drive->trace[i]->is_for_log_device == own->is_for_log_device)
+            flushed_at = drive->trace[i]->sent_at;
+    for (size_t i = 0; i < position; i++) {
+        const struct command *write = drive->trace[i];
+        flush.offset = write->offset;
+        flush.bytes = write->bytes;
+        if (is_write(write) && write->is_for_log_device == own->is_for_log_device &&
+            write->done_at > flushed_at && write->done_at < own->sent_at)
+            trace_add(trace, flush);
+    }
+}
+
 void trace_add_drive(struct trace *trace, const struct test_device *drive)
 {
     uint64_t start = trace->clock;
@@ -32,7 +52,10 @@ void trace_add_drive(struct trace *trace, const struct test_device *drive)
             .sent_at = start + command->sent_at,
             .done_at = start + command->done_at,
         };
-        trace_add(trace, request);
+        if (is_flush(command) && drive->device->log_device)
+            add_own_flush(trace, request, drive, i);
+        else
+            trace_add(trace, request);
     }
     trace->clock = start + drive->clock;
 }

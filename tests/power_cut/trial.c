@@ -25,6 +25,8 @@ static struct test_device *make_drive(const struct trial *trial)
     drive->device->max_request_bytes = transfer_limits[trial->seed % ARRAY_LEN(transfer_limits)];
     drive->device->is_image = trial->volume.is_image;
     drive->device->has_volatile_cache = trial->volume.is_image || trial->seed % 11 != 0;
+    if (trial->volume.has_log_device)
+        test_device_add_log_device(drive);
     return drive;
 }
 
@@ -75,8 +77,7 @@ static struct state choose_state(const struct trial *trial, unsigned number, uns
     state.second_crash = second_crashes[rand_r(random_state) % ARRAY_LEN(second_crashes)];
     if (state.second_crash == KILL_IN_AIOSFS && !state.is_kill)
         state.second_crash = NO_SECOND_CRASH;
-    if (state.replayer == BY_E2FSCK && !family_suits_e2fsck(trial->options->family) &&
-        !keeps_xattrs_from_orphans)
+    if (state.replayer == BY_E2FSCK && !family_suits_e2fsck(trial->options->family))
         state.replayer = BY_AIOSFS;
     if (!family_suits_kernel(trial->options->family)) {
         state.replayer = state.replayer == BY_KERNEL ? BY_AIOSFS : state.replayer;
@@ -159,10 +160,11 @@ bool trial_run(const struct trial_options *options, struct image *image, unsigne
     struct trial trial = {
         .options = options,
         .seed = seed,
-        .volume = {image, options->config, is_on_image(options->medium, seed)},
+        .volume = {image, options->config,
+                   is_on_image(options->medium, seed) && !options->has_log_device,
+                   options->has_log_device},
         .trace.atomic_bytes = SECTOR_BYTES,
     };
-    keeps_xattrs_from_orphans = !family_suits_e2fsck(options->family) && seed % 3 == 0;
     hooks_seed(seed);
     worker_self()->yield_state = seed;
     bool is_sound = make_volume(&trial) == 0;

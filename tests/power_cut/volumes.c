@@ -15,7 +15,6 @@ enum {
 };
 
 size_t xattr_bytes;
-bool keeps_xattrs_from_orphans;
 
 /* Each with the smallest journal that there is, so that it wraps. */
 static const struct family {
@@ -24,6 +23,7 @@ static const struct family {
     bool has_old_files; /* since aiosfs itself makes nothing inline */
     bool has_xattr_inodes;
     bool has_quota;
+    bool has_clusters;
 } FAMILIES[] = {
     {"ext4",
      {
@@ -56,7 +56,7 @@ static const struct family {
          "-b 1024 -J size=1 -O bigalloc,orphan_file -C 16384 -g 256",
          "-b 2048 -J size=2 -O bigalloc,^metadata_csum -C 8192",
      },
-     .has_old_files = false},
+     .has_clusters = true},
     {"ea_inode",
      {
          "-b 1024 -J size=1 -O ea_inode",
@@ -90,7 +90,7 @@ bool family_suits_kernel(const struct family *family)
 
 bool family_suits_e2fsck(const struct family *family)
 {
-    return !family->has_quota && !family->has_xattr_inodes;
+    return !family->has_clusters && !family->has_quota && !family->has_xattr_inodes;
 }
 
 int family_prepare(const struct family *family)

@@ -9,10 +9,7 @@ struct family;
 const struct family *family_named(const char *name);
 /* False if the host's kernel may be built so that it can only read these volumes. */
 bool family_suits_kernel(const struct family *family);
-/*
- * False if e2fsck 1.47.0 mishandles an orphan that has an xattr, be it ours or the kernel's: it
- * leaves the xattr's block in the quota, and its value's inode in use.
- */
+/* False if e2fsck 1.47.0 mishandles their orphans; docs/compatibility.md says how. */
 bool family_suits_e2fsck(const struct family *family);
 /* Once, after kernel_attach(). */
 int family_prepare(const struct family *family);

@@ -7,8 +7,8 @@ import pytest
 
 from harness import host
 
-BASES = ["plain", "modern", "4k", "fast"]
-TARGETS = 9
+BASES = ["plain", "modern", "4k", "fast", "features"]
+TARGETS = 10
 
 # What the log must say, then replay's arguments.
 # Patches are as tests/fuzz/patch.h says; `replay regions BASE` lists the regions.
@@ -85,6 +85,21 @@ def test_damaged_fast_commits_are_refused(patch, complaint):
     endings, log = replay("recover", "fast", patch)
     assert complaint in log
     assert set(endings) == {"refused"}
+
+
+@pytest.mark.parametrize(
+    ("patch", "complaint"),
+    [
+        ("quota:3:2 0 4 900", "points outside itself"),
+        ("verity-descriptor 2 1 40", "bad block or salt size"),
+        ("verity-length 0 4 0xffffffff", "bad length"),
+        ("size:value-inode 0 4 7", "bad xattr value"),
+        ("mmp 0 4 0", "mmp block is damaged"),
+    ],
+)
+def test_damage_to_a_features_structures_is_reported(patch, complaint):
+    _, log = replay("damage", "features", patch)
+    assert complaint in log
 
 
 @pytest.mark.parametrize("case", CASES)

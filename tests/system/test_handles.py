@@ -92,3 +92,36 @@ def test_stale_handles_beside_files_that_come_and_go(lab, medium):
                 through(mount.root, renumbered(handle, number), os.fstat)
     assert sorted(os.listdir(mount.root)) == ["first", "lost+found"]
     lab.verify(mount)
+
+
+def test_an_nfs_export_on_the_guests_loopback(lab, guest):
+    """The client's open file and folder outlive the daemon."""
+    image = lab.image()
+    script = """
+        mount_volume /dev/nvme0n1 -o kernel
+        export_over_nfs
+        mkdir /run/client
+        here=127.0.0.1
+        busybox mount -t nfs4 -o vers=4.1,addr=$here,clientaddr=$here,noac $here:/ /run/client
+        cp -a /usr/include/linux/usb /run/client/tree
+        diff -r /usr/include/linux/usb "$mnt/tree"
+        mkdir -p /run/client/a/b /run/client/gone
+        echo kept >/run/client/a/b/file
+        exec 7</run/client/a/b 8</run/client/gone
+        rmdir "$mnt/gone"
+
+        stop_nfs_server
+        unmount_volume
+        mount_volume /dev/nvme0n1 -o kernel 7<&- 8<&-
+        export_over_nfs
+        ls /dev/fd/7/ >listed
+        refused stale stat /dev/fd/8/x
+        exec 7<&- 8<&-
+        umount /run/client
+        stop_nfs_server
+        unmount_volume
+    """
+    guest.run(image, script)
+    assert guest.text("listed") == "file\n"
+    assert "Stale file handle" in guest.text("stale")
+    image.assert_clean()

@@ -27,6 +27,7 @@ def rig(*arguments):
         (100, "--format bigalloc"),
         (100, "--format ea_inode"),
         (100, "--format quota"),
+        (200, "--log-device"),
     ],
 )
 def test_every_state_after_a_cut_is_sound(states, mode):

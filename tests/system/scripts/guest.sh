@@ -131,3 +131,21 @@ replace_table() {
 drive_sectors() {
 	cat /sys/block/nvme0n1/size
 }
+
+# Fills the kernel's export tables as mountd would, with the mount as the root of NFS 4.
+export_over_nfs() {
+	local tables=/proc/net/rpc never=2147483647 any_port_and_fsid=$((0x2402))
+	busybox ip link set lo up
+	[[ -e /proc/fs/nfsd/threads ]] || mount -t nfsd nfsd /proc/fs/nfsd
+	echo '-3 +4' >/proc/fs/nfsd/versions
+	echo 10 >/proc/fs/nfsd/nfsv4gracetime
+	echo 'tcp 2049' >/proc/fs/nfsd/portlist
+	echo 2 >/proc/fs/nfsd/threads
+	echo "nfsd 127.0.0.1 $never test" >$tables/auth.unix.ip/channel
+	echo "test $mnt $never $any_port_and_fsid 65534 65534 0" >$tables/nfsd.export/channel
+	echo "test 1 \x00000000 $never $mnt" >$tables/nfsd.fh/channel
+}
+
+stop_nfs_server() {
+	echo 0 >/proc/fs/nfsd/threads
+}

@@ -112,6 +112,7 @@ static void start(struct lbio *request)
         .bytes = request->bytes,
         .sent_at = NEVER,
         .done_at = NEVER,
+        .is_for_log_device = request->device != drive->device,
         .request = request,
         .drive = drive,
         .worker = worker_self(),
@@ -165,9 +166,21 @@ struct test_device *test_device_create(struct sched *sched, uint8_t *medium, siz
     return drive;
 }
 
+void test_device_add_log_device(struct test_device *drive)
+{
+    struct device *log = drive->device->log_device =
+        device_create(drive->device->sched, "test log");
+    log->backend = drive->device->backend;
+    log->size_bytes = drive->device->size_bytes;
+    log->has_volatile_cache = drive->device->has_volatile_cache;
+    log->volume_device = drive->device;
+}
+
 void test_device_destroy(struct test_device *drive)
 {
     ASSERT(TAILQ_EMPTY(&drive->in_flight));
+    if (drive->device->log_device)
+        device_close(drive->device->log_device);
     device_close(drive->device);
     for (size_t i = 0; i < drive->count; i++) {
         free(drive->trace[i]->data);

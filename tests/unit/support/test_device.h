@@ -17,6 +17,7 @@ struct command {
     uint64_t sent_at;
     uint64_t done_at;
     bool has_failed;
+    bool is_for_log_device;
     /* Counters as they stood when it was sent. */
     uint64_t pages_indexed;
     uint64_t pool_refills;
@@ -48,6 +49,8 @@ struct test_device {
 
 struct test_device *test_device_create(struct sched *sched, uint8_t *medium, size_t bytes,
                                        unsigned seed);
+/* The journal stays where it is on the medium, but is reached through a second device. */
+void test_device_add_log_device(struct test_device *drive);
 void test_device_destroy(struct test_device *drive);
 /* Moves the clock on, so that a test can place its own events among the commands. */
 uint64_t test_device_tick(struct test_device *drive);
