@@ -80,7 +80,7 @@ static void test_a_ghost_ends_without_a_write(void **state)
     fs_statfs(mounted->fs, &after);
     assert_int_equal(after.f_bfree, before.f_bfree);
     assert_int_equal(after.f_ffree, before.f_ffree);
-    assert_int_equal(mounted->fs->volume.space.held_blocks, 0);
+    assert_int_equal(mounted->fs->volume.space.held_clusters, 0);
 }
 
 static bool is_discard(const struct command *command)
