@@ -1,6 +1,7 @@
 #include "format/superblock.h"
 
 #include "base/checksum.h"
+#include "format/quota.h"
 
 #include <limits.h>
 
@@ -192,6 +193,10 @@ static const char *parse_inodes(const struct ext2_super_block *super, struct geo
     geometry->inode_table_blocks = div_round_up(
         (uint64_t)geometry->inodes_per_group * geometry->inode_bytes, geometry->block_bytes);
     parse_extra_sizes(super, geometry);
+    for (int kind = 0; kind < QUOTA_KINDS; kind++)
+        geometry->own_inodes[kind] = quota_file_ino(super, kind);
+    if (super->s_feature_compat & EXT4_FEATURE_COMPAT_ORPHAN_FILE)
+        geometry->own_inodes[QUOTA_KINDS] = super->s_orphan_file_inum;
     return NULL;
 }
 
@@ -224,12 +229,12 @@ const char *superblock_parse(const struct ext2_super_block *super, struct geomet
     return problem ? problem : parse_inodes(super, geometry);
 }
 
-bool superblock_owns_inode(const struct ext2_super_block *super, const struct geometry *geometry,
-                           uint32_t ino)
+bool inode_is_reserved(const struct geometry *geometry, uint32_t ino)
 {
-    return ino < geometry->first_user_ino || ino == super->s_journal_inum ||
-           ino == super->s_orphan_file_inum || ino == super->s_usr_quota_inum ||
-           ino == super->s_grp_quota_inum || ino == super->s_prj_quota_inum;
+    bool is_reserved = ino < geometry->first_user_ino;
+    for (size_t i = 0; i < ARRAY_LEN(geometry->own_inodes); i++)
+        is_reserved |= ino == geometry->own_inodes[i];
+    return is_reserved && ino != EXT2_ROOT_INO;
 }
 
 const char *superblock_set_backup(struct geometry *geometry, uint64_t at)

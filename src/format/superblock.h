@@ -31,6 +31,7 @@ struct geometry {
     uint32_t inode_bytes;
     uint32_t inode_table_blocks;
     uint32_t first_user_ino;
+    uint32_t own_inodes[4];      /* the quota files and the orphan file, whose numbers may be any */
     uint16_t wanted_extra_bytes; /* i_extra_isize, for new and changed inodes */
     uint16_t least_extra_bytes;  /* what to try if there is no room for that; may be 0 */
     uint64_t max_file_bytes;
@@ -74,9 +75,9 @@ const char *superblock_parse(const struct ext2_super_block *super, struct geomet
 /* For a superblock that was found at byte `at`: makes the mount go by it and its descriptors. */
 const char *superblock_set_backup(struct geometry *geometry, uint64_t at);
 
-/* True for the reserved numbers, the root's too, and for the files that the superblock names. */
-bool superblock_owns_inode(const struct ext2_super_block *super, const struct geometry *geometry,
-                           uint32_t ino);
+/* True for the inodes that no name may lead to: the reserved ones but the root, and the volume's
+ * own files. */
+bool inode_is_reserved(const struct geometry *geometry, uint32_t ino);
 
 static inline bool superblock_is_backup(const struct geometry *geometry)
 {

@@ -4,8 +4,7 @@
 int fs_lookup_number(struct fs *fs, uint64_t ino, struct fs_entry *entry)
 {
     const struct geometry *geometry = &fs->volume.geometry;
-    if (ino > geometry->inode_count ||
-        (ino != EXT2_ROOT_INO && superblock_owns_inode(fs->volume.super, geometry, ino)))
+    if (ino > geometry->inode_count || inode_is_reserved(geometry, ino))
         return -ESTALE;
     struct inode *inode;
     int err = inode_get_if_used(&fs->files.inodes, ino, &inode);

@@ -82,10 +82,8 @@ static struct ids ids_of(const struct inode_table *table, const struct inode_rec
 /* The volume's own files belong to nobody, and a value inode counts with its owners. */
 static bool is_counted(const struct inode *inode)
 {
-    const struct ext2_super_block *super = inode->volume->super;
     return inode->table->quota && !has_flags(inode, EXT4_EA_INODE_FL) &&
-           (inode->ino == EXT2_ROOT_INO ||
-            !superblock_owns_inode(super, &inode->volume->geometry, inode->ino));
+           !inode_is_reserved(&inode->volume->geometry, inode->ino);
 }
 
 static int add_if_missing(struct quota *quota, struct quota_file *file, uint32_t id)

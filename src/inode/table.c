@@ -163,15 +163,26 @@ static struct inode *hold_once_settled(struct inode_shard *shard, uint32_t ino)
     return found;
 }
 
+static bool is_being_deleted(struct inode_shard *shard, uint32_t ino)
+{
+    const struct inode *found = find_locked(shard, ino);
+    return found && found->state == INODE_LEAVING && found->record.links == 0;
+}
+
 int inode_get(struct inode_table *table, uint32_t ino, enum inode_access access,
               struct inode **inode)
 {
     const struct geometry *geometry = &table->volume->geometry;
-    bool is_reserved = ino < geometry->first_user_ino && ino != EXT2_ROOT_INO;
+    bool is_reserved = inode_is_reserved(geometry, ino);
     if (ino == 0 || ino > geometry->inode_count || (is_reserved && access != INODE_OF_VOLUME))
         return bad_number(table, ino, "no file can have that number");
 
     struct inode_shard *shard = lock_shard_of(table, ino);
+    /* The deletion would wait for our caller, who may hold a handle, or be doing it. */
+    if (access == INODE_OF_XATTR && is_being_deleted(shard, ino)) {
+        pthread_mutex_unlock(&shard->mutex);
+        return bad_number(table, ino, "an xattr's value is in a file that is being deleted");
+    }
     struct inode *found = hold_once_settled(shard, ino);
     bool is_new = !found;
     if (is_new)

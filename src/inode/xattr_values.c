@@ -19,7 +19,7 @@ static _Atomic uint32_t *recent_slot(const struct inode *holder, uint32_t checks
     return &holder->table->values.recent[checksum % RECENT_VALUES];
 }
 
-/* Lustre's older form names its one owner instead, and is charged to nobody. */
+/* Lustre's older form names its one owner instead of counting, and is charged to nobody. */
 static bool is_lustres(const struct inode *holder, const struct inode *owner)
 {
     return (uint32_t)holder->record.mtime.tv_sec == owner->ino &&
@@ -241,7 +241,7 @@ int xattr_value_add_references(struct handle *handle, struct inode *owner,
     lock_exclusive(&owner->table->values.lock, RANK_XATTR_VALUES);
     int err = get_holder(owner, xattr, &holder);
     if (!err) {
-        err = add_references(handle, owner, holder, change);
+        err = is_lustres(holder, owner) ? 0 : add_references(handle, owner, holder, change);
         put_holder(holder);
     }
     unlock(&owner->table->values.lock, RANK_XATTR_VALUES);

@@ -32,7 +32,7 @@ int replayed_inode_get(struct replay *replay, uint32_t ino, struct replayed_inod
     *file = RB_FIND(replayed_inodes, &replay->files, &(struct replayed_inode){.ino = ino});
     if (*file)
         return 0;
-    if (ino > geometry->inode_count || (ino < geometry->first_user_ino && ino != EXT2_ROOT_INO))
+    if (ino > geometry->inode_count || inode_is_reserved(geometry, ino))
         return replay_refuse(replay, "no file can have one of the inode numbers");
 
     bool is_used;

@@ -183,3 +183,10 @@ def test_a_damaged_quota_file_leaves_the_volume_readable(lab):
     image.flip(image.extents("<3>")[0].pblk * 4096)
     assert "bad quota header" in lab.refusal(image)
     assert os.listdir(lab.mount(image, "ro").root) == ["lost+found"]
+
+
+def test_no_name_leads_to_a_quota_file(lab):
+    image = lab.image(features="quota,project")
+    image.debugfs(f"ln <{image.header()['Project quota inode']}> name", write=True)
+    with fails_with(errno.EUCLEAN):
+        os.stat(lab.mount(image).root / "name")

@@ -8,7 +8,7 @@ import pytest
 
 from harness import samples, tree
 from harness.calls import fails_with, noise, opened, outcome
-from harness.host import MIB, run
+from harness.host import MIB, run, wait_until
 from test_differential import run_in_step
 
 UNRELATED = ("inode", "mtime", "ctime", "size")
@@ -131,3 +131,30 @@ def test_a_changed_value_is_not_served(lab):
     mount.image.flip(mount.image.extents("<12>")[0].pblk * 4096)
     with fails_with(errno.EBADMSG):
         os.getxattr(lab.mount(mount.image, "ro").root, "user.note")
+
+
+def with_one_value(lab):
+    """The file is inode 12, and its value 13. The entry is in a block."""
+    image = lab.image(features="ea_inode,^metadata_csum", mke2fs=["-I", 128])
+    with lab.kernel(image) as root:
+        (root / "file").touch()
+        os.setxattr(root / "file", "user.note", noise(9000))
+    return image
+
+
+def test_a_value_in_lustres_old_form_is_read_and_freed(lab):
+    image = with_one_value(lab)
+    generation = image.inode_field("file", "Generation")
+    image.debugfs("sif <13> mtime @12", f"sif <13> generation {generation}", write=True)
+    mount = lab.mount(image)
+    assert os.getxattr(mount.root / "file", "user.note") == noise(9000)
+    (mount.root / "file").unlink()
+    lab.verify(mount)
+
+
+def test_a_file_that_names_itself_as_a_value_is_damage(lab):
+    image = with_one_value(lab)
+    image.write(int(image.inode_field("file", "File ACL")) * 4096 + 36, bytes([12]))
+    mount = lab.mount(image)
+    (mount.root / "file").unlink()
+    wait_until(lambda: "is damaged" in mount.log(), "the damage to be reported")
