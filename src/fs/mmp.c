@@ -15,6 +15,7 @@
 
 /* On a volume that was free: long enough to notice a host that took it at the same moment. */
 #define SHORT_WAIT_NS NS_PER_S
+#define FIRST_SECTOR_BYTES 512
 
 struct mmp {
     struct fs *fs;
@@ -22,7 +23,8 @@ struct mmp {
     uint64_t offset;
     uint64_t beat_ns;
     uint16_t check_interval_s; /* which others derive their wait from */
-    struct mmp_struct ours;    /* as we last wrote it */
+    uint32_t first_sector_sum;
+    struct mmp_struct ours; /* as we last wrote it */
     struct mmp_struct *block;
     struct service heart;
 };
@@ -35,6 +37,18 @@ static uint64_t wait_for(uint32_t check_interval_s)
 static uint32_t checksum(const struct mmp *mmp, const struct mmp_struct *block)
 {
     return crc32c(mmp->geometry.checksum_seed, block, offsetof(struct mmp_struct, mmp_checksum));
+}
+
+/* As superblock_seal() does, this leaves the second sector as it was, so no power cut can tear it.
+ */
+static void seal(const struct mmp *mmp, struct mmp_struct *block)
+{
+    if (!mmp->geometry.has_checksums)
+        return;
+    uint32_t *spare = (uint32_t *)((uint8_t *)block + FIRST_SECTOR_BYTES) - 1;
+    *spare = crc32c_word_for(crc32c(~0U, block, FIRST_SECTOR_BYTES - sizeof(*spare)),
+                             mmp->first_sector_sum);
+    block->mmp_checksum = checksum(mmp, block);
 }
 
 static int transfer(struct mmp *mmp, enum io_op op)
@@ -56,7 +70,7 @@ static int write_number(struct mmp *mmp, uint32_t number)
     gethostname((char *)block->mmp_nodename, sizeof(block->mmp_nodename) - 1);
     snprintf((char *)block->mmp_bdevname, sizeof(block->mmp_bdevname), "%s",
              basename(mmp->fs->device->path));
-    block->mmp_checksum = mmp->geometry.has_checksums ? checksum(mmp, block) : 0;
+    seal(mmp, block);
     int err = transfer(mmp, IO_WRITE_FUA);
     if (!err)
         mmp->ours = *block;
@@ -146,6 +160,7 @@ static int take_over(struct mmp *mmp)
         return -EBUSY;
     uint64_t wait_ns = wait_for(min_u64(max_u64(found.mmp_check_interval, mmp->check_interval_s),
                                         EXT4_MMP_MAX_UPDATE_INTERVAL));
+    mmp->first_sector_sum = crc32c(~0U, &found, FIRST_SECTOR_BYTES);
     bool is_free = found.mmp_seq == EXT4_MMP_SEQ_CLEAN;
     if (!is_free) {
         fiber_sleep(wait_ns);

@@ -141,7 +141,7 @@ static void start_growing_request(struct io_batch *batch)
         lbio_complete(request, -ENXIO);
     } else if (request->op != IO_READ && device->volume_device->has_other_writer) {
         lbio_complete(request, -EROFS);
-    } else if (request->op != IO_READ && device->read_only) {
+    } else if (request->op != IO_READ && !batch->is_heartbeat && device->read_only) {
         lbio_complete(request, device->overlay ? overlay_absorb(device->overlay, request) : -EROFS);
     } else {
         count_request(request);

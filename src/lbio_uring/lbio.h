@@ -30,7 +30,7 @@ struct io_batch {
     struct device *device;
     enum io_op op;
     bool skips_overlay;
-    bool is_heartbeat;    /* and so does not wait for `may_write_until_ns` */
+    bool is_heartbeat;    /* which passes `may_write_until_ns`, and a replay's `read_only` */
     struct lbio *growing; /* not yet started */
     unsigned pending;
     int error;

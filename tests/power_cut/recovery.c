@@ -89,6 +89,28 @@ int cut_in_kernel_recovery(const struct volume_under_test *volume, unsigned *ran
     return err;
 }
 
+/* The host's kernel may lack the feature. Our names are in lower case, and so hash the same
+ * without. */
+static void hide_casefold(struct image *image)
+{
+    struct ext2_super_block *super = (void *)(image->bytes + SUPERBLOCK_AT);
+    struct geometry geometry;
+    if (superblock_parse(super, &geometry) || !geometry.has_casefold)
+        return;
+    super->s_feature_incompat &= ~EXT4_FEATURE_INCOMPAT_CASEFOLD;
+    const uint8_t *descriptors =
+        image->bytes + ((superblock_pblk(&geometry) + 1) << geometry.block_shift);
+    for (size_t group = 0; group < geometry.group_count; group++) {
+        const struct ext2_group_desc *descriptor =
+            (const void *)(descriptors + group * geometry.descriptor_bytes);
+        uint8_t *table =
+            image->bytes + ((size_t)descriptor->bg_inode_table << geometry.block_shift);
+        for (size_t slot = 0; slot < geometry.inodes_per_group; slot++)
+            ((struct ext2_inode *)(table + slot * geometry.inode_bytes))->i_flags &=
+                ~EXT4_CASEFOLD_FL;
+    }
+}
+
 bool recovers_soundly(const struct volume_under_test *volume, enum replayer replayer,
                       const struct history *history, struct crash crash, unsigned *random_state)
 {
@@ -100,6 +122,7 @@ bool recovers_soundly(const struct volume_under_test *volume, enum replayer repl
     /* Judged first where possible, since even a read-only kernel mount would finish a recovery. */
     if (replayer != BY_KERNEL && image_check(volume->image) != 0)
         return false;
+    hide_casefold(volume->image);
     if (kernel_mount(replayer != BY_KERNEL) != 0)
         return false;
     bool is_allowed = tree_is_allowed(history, crash, KERNEL_MOUNTPOINT);

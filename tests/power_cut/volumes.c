@@ -22,8 +22,8 @@ static const struct family {
     const char *formats[FORMATS_PER_FAMILY];
     bool has_old_files; /* since aiosfs itself makes nothing inline */
     bool has_xattr_inodes;
-    bool has_quota;
-    bool has_clusters;
+    bool is_only_read_by_kernel;
+    bool is_not_for_e2fsck;
 } FAMILIES[] = {
     {"ext4",
      {
@@ -56,7 +56,7 @@ static const struct family {
          "-b 1024 -J size=1 -O bigalloc,orphan_file -C 16384 -g 256",
          "-b 2048 -J size=2 -O bigalloc,^metadata_csum -C 8192",
      },
-     .has_clusters = true},
+     .is_not_for_e2fsck = true},
     {"ea_inode",
      {
          "-b 1024 -J size=1 -O ea_inode",
@@ -64,7 +64,8 @@ static const struct family {
          "-t ext3 -b 1024 -J size=1 -g 2048 -O ea_inode",
          "-b 2048 -J size=2 -O ea_inode,bigalloc -C 4096",
      },
-     .has_xattr_inodes = true},
+     .has_xattr_inodes = true,
+     .is_not_for_e2fsck = true},
     {"quota",
      {
          "-b 1024 -J size=1 -O quota",
@@ -72,7 +73,27 @@ static const struct family {
          "-t ext3 -b 1024 -J size=1 -g 2048 -O quota",
          "-b 2048 -J size=2 -O quota,project,orphan_file",
      },
-     .has_quota = true},
+     .is_only_read_by_kernel = true,
+     .is_not_for_e2fsck = true},
+    /* Without checksums, for hide_casefold(). */
+    {"casefold",
+     {
+         "-b 1024 -J size=1 -O ^metadata_csum,casefold",
+         "-b 4096 -J size=4 -O ^metadata_csum,casefold,encrypt,verity",
+         "-t ext3 -b 1024 -J size=1 -O casefold,encrypt",
+         "-b 2048 -J size=2 -O ^metadata_csum,casefold,verity",
+     },
+     .is_only_read_by_kernel = true},
+    /* The others would wait in real time before they take over. */
+    {"mmp",
+     {
+         "-b 1024 -J size=1 -O mmp",
+         "-b 4096 -J size=4 -O mmp,metadata_csum_seed",
+         "-t ext3 -b 1024 -J size=1 -O mmp",
+         "-b 2048 -J size=2 -O mmp,fast_commit",
+     },
+     .is_only_read_by_kernel = true,
+     .is_not_for_e2fsck = true},
 };
 
 const struct family *family_named(const char *name)
@@ -85,12 +106,12 @@ const struct family *family_named(const char *name)
 
 bool family_suits_kernel(const struct family *family)
 {
-    return !family->has_quota;
+    return !family->is_only_read_by_kernel;
 }
 
 bool family_suits_e2fsck(const struct family *family)
 {
-    return !family->has_clusters && !family->has_quota && !family->has_xattr_inodes;
+    return !family->is_not_for_e2fsck;
 }
 
 int family_prepare(const struct family *family)

@@ -7,9 +7,8 @@ struct family;
 
 /* NULL if there is none. */
 const struct family *family_named(const char *name);
-/* False if the host's kernel may be built so that it can only read these volumes. */
+/* Whether it can recover these volumes. docs/durability.md says why not. */
 bool family_suits_kernel(const struct family *family);
-/* False if e2fsck 1.47.0 mishandles their orphans; docs/compatibility.md says how. */
 bool family_suits_e2fsck(const struct family *family);
 /* Once, after kernel_attach(). */
 int family_prepare(const struct family *family);

@@ -105,6 +105,8 @@ static int prepare_tree(struct workload *workload, uint64_t room_bytes)
         int err = fs_lookup(fs_root(fs), node.name, &entry);
         if (err == -ENOENT)
             err = fs_create(fs, &ROOT, fs_root(fs), &node, &entry);
+        if (!err && fs->volume.geometry.has_casefold)
+            err = fs_set_flags(fs, &ROOT, entry.inode, EXT4_CASEFOLD_FL);
         if (err)
             return err;
         workload->directories[i] = entry.inode;

@@ -27,6 +27,8 @@ def rig(*arguments):
         (100, "--format bigalloc"),
         (100, "--format ea_inode"),
         (100, "--format quota"),
+        (50, "--format casefold"),
+        (50, "--format mmp"),
         (200, "--log-device"),
     ],
 )
