@@ -150,6 +150,7 @@ core_sources = files(
   'src/inode/store.c',
   'src/inode/table.c',
   'src/inode/xattr.c',
+  'src/inode/xattr_owner.c',
   'src/inode/xattr_values.c',
   'src/journal/checkpoint.c',
   'src/journal/commit.c',

@@ -66,10 +66,18 @@ void quota_close(struct inode_table *table)
     table->quota = NULL;
     for (int kind = 0; kind < QUOTA_KINDS; kind++)
         quota_file_close(&quota->files[kind]);
-    while (!RB_EMPTY(&quota->accounts))
-        free(RB_REMOVE(known_accounts, &quota->accounts, RB_ROOT(&quota->accounts)));
-    while (!RB_EMPTY(&quota->payer_sets))
-        free(RB_REMOVE(payer_sets, &quota->payer_sets, RB_ROOT(&quota->payer_sets)));
+    struct known_account *account;
+    struct known_account *next_account;
+    RB_FOREACH_SAFE (account, known_accounts, &quota->accounts, next_account) {
+        RB_REMOVE(known_accounts, &quota->accounts, account);
+        free(account);
+    }
+    struct known_payers *payers;
+    struct known_payers *next_payers;
+    RB_FOREACH_SAFE (payers, payer_sets, &quota->payer_sets, next_payers) {
+        RB_REMOVE(payer_sets, &quota->payer_sets, payers);
+        free(payers);
+    }
     free(quota);
 }
 

@@ -47,8 +47,9 @@ int quota_file_open(struct inode_table *table, enum quota_kind kind, struct quot
     if (err || !ino)
         return err;
     struct quota_block first;
-    err = S_ISREG(file->inode->type) ? read_any_block(file, 0, &first)
-                                     : inode_damaged(file->inode, "it is no quota file");
+    if (!S_ISREG(file->inode->type))
+        return inode_damaged(file->inode, "it is no quota file");
+    err = read_any_block(file, 0, &first);
     if (err)
         return err;
     file->header_buffer = first.buffer;

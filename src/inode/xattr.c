@@ -101,34 +101,34 @@ static void seal_block(struct handle *handle, struct volume *volume, struct page
     journal_dirty(handle, buffer);
 }
 
-/* Says if others still have the block. */
-static int release_block(struct handle *handle, struct inode *inode, bool *is_kept)
+int xattr_leave_shared_block(struct handle *handle, struct inode *inode, bool *has_left)
 {
-    struct volume *volume = inode->volume;
     struct page *buffer;
     int err = read_block(inode, &buffer);
     if (err)
         return err;
     lock_exclusive(&inode->table->xattr_block_lock, RANK_XATTR_BLOCK);
     uint32_t *references = xattr_block_references(buffer->data);
-    *is_kept = *references > 1;
-    if (*is_kept) {
+    *has_left = *references > 1;
+    if (*has_left) {
         --*references;
-        seal_block(handle, volume, buffer);
-        map_charge(&inode->map, -(int64_t)blocks_per_cluster(&volume->geometry));
-    } else if (!(err = map_free_range(handle, &inode->map, buffer->index, 1))) {
-        journal_forget(handle, buffer->index);
+        seal_block(handle, inode->volume, buffer);
+        map_charge(&inode->map, -(int64_t)blocks_per_cluster(&inode->volume->geometry));
+        inode->record.xattr_pblk = 0;
     }
     unlock(&inode->table->xattr_block_lock, RANK_XATTR_BLOCK);
-    page_put(volume->cache, buffer);
-    if (!err)
-        inode->record.xattr_pblk = 0;
-    return err;
+    page_put(inode->volume->cache, buffer);
+    return 0;
 }
 
-static bool is_value_inode_in(const struct xattr *xattr, enum xattr_place place)
+static int free_own_block(struct handle *handle, struct inode *inode)
 {
-    return xattr->value_ino && xattr->place == place;
+    int err = map_free_range(handle, &inode->map, inode->record.xattr_pblk, 1);
+    if (!err) {
+        journal_forget(handle, inode->record.xattr_pblk);
+        inode->record.xattr_pblk = 0;
+    }
+    return err;
 }
 
 static int add_block_references(struct handle *handle, struct inode *inode,
@@ -136,7 +136,7 @@ static int add_block_references(struct handle *handle, struct inode *inode,
 {
     int err = 0;
     for (size_t i = 0; !err && i < list->count; i++)
-        if (is_value_inode_in(&list->items[i], XATTR_IN_BLOCK))
+        if (xattr_block_names_inode(&list->items[i]))
             err = xattr_value_add_references(handle, inode, &list->items[i], change);
     return err;
 }
@@ -153,7 +153,9 @@ int xattr_release_block(struct handle *handle, struct inode *inode)
     if (!err)
         err = add_block_references(handle, inode, &set.list, 1);
     if (!err)
-        err = release_block(handle, inode, &is_kept);
+        err = xattr_leave_shared_block(handle, inode, &is_kept);
+    if (!err && !is_kept)
+        err = free_own_block(handle, inode);
     if (!err && !is_kept)
         err = add_block_references(handle, inode, &set.list, -1);
     xattr_set_free(&set);
@@ -314,89 +316,4 @@ int xattr_apply(struct handle *handle, struct inode *inode, const struct xattr_c
     if (change->key.space == XATTR_SPACE_SECURITY)
         inode->lacks_capability = false;
     return remove_err ? remove_err : err;
-}
-
-int xattr_count_value_inodes(struct inode *inode, uint64_t *count)
-{
-    struct xattr_set set = {0};
-    int err = inode->volume->geometry.has_xattr_inodes ? xattr_set_load(inode, &set) : 0;
-    *count = 0;
-    for (size_t i = 0; i < set.list.count; i++)
-        *count += set.list.items[i].value_ino != 0;
-    xattr_set_free(&set);
-    return err;
-}
-
-/* A set that cannot be loaded will fail the change too. */
-unsigned xattr_credits(struct inode *inode, size_t value_bytes)
-{
-    const struct geometry *geometry = &inode->volume->geometry;
-    if (!geometry->has_xattr_inodes)
-        return XATTR_CREDITS;
-    struct xattr_set set;
-    unsigned credits = XATTR_CREDITS + 2 * VALUE_REFERENCE_CREDITS;
-    xattr_set_load(inode, &set);
-    for (size_t i = 0; i < set.list.count; i++) {
-        const struct xattr *xattr = &set.list.items[i];
-        credits += is_value_inode_in(xattr, XATTR_IN_BLOCK);
-        /* An ACL is stored again by chmod, and by each new file that inherits it. */
-        if (xattr->key.space == XATTR_SPACE_ACL_ACCESS ||
-            xattr->key.space == XATTR_SPACE_ACL_DEFAULT)
-            value_bytes = max_u64(value_bytes, min_u64(xattr->value_bytes, XATTR_SIZE_MAX));
-    }
-    xattr_set_free(&set);
-    return credits + (value_bytes ? xattr_value_store_credits(geometry, value_bytes) : 0);
-}
-
-/* Without allocating a copy, which a full disk may not allow. False if the block is not shared. */
-static bool leave_if_shared(struct handle *handle, struct inode *inode, struct page *buffer)
-{
-    lock_exclusive(&inode->table->xattr_block_lock, RANK_XATTR_BLOCK);
-    uint32_t *references = xattr_block_references(buffer->data);
-    bool is_shared = *references > 1;
-    if (is_shared) {
-        --*references;
-        seal_block(handle, inode->volume, buffer);
-        map_charge(&inode->map, -(int64_t)blocks_per_cluster(&inode->volume->geometry));
-        inode->record.xattr_pblk = 0;
-    }
-    unlock(&inode->table->xattr_block_lock, RANK_XATTR_BLOCK);
-    return is_shared;
-}
-
-static int remove_value_inode(struct handle *handle, struct inode *inode,
-                              const struct xattr_list *list, const struct xattr *xattr)
-{
-    struct page *buffer = NULL;
-    int err = xattr->place == XATTR_IN_BLOCK ? read_block(inode, &buffer) : 0;
-    bool has_left = buffer && leave_if_shared(handle, inode, buffer);
-    page_put(inode->volume->cache, buffer);
-    for (size_t i = 0; has_left && !err && i < list->count; i++)
-        if (is_value_inode_in(&list->items[i], XATTR_IN_BLOCK))
-            err = xattr_value_uncharge(handle, inode, &list->items[i]);
-    if (err || has_left)
-        return err;
-    return xattr_apply(handle, inode,
-                       &(struct xattr_change){.key = xattr->key, .space_class = SPACE_POOL});
-}
-
-int xattr_remove_value_inodes(struct inode *inode)
-{
-    int err = 0;
-    for (bool has_more = inode->volume->geometry.has_xattr_inodes; !err && has_more;) {
-        struct xattr_set set;
-        err = xattr_set_load(inode, &set);
-        const struct xattr *found = NULL;
-        for (size_t i = 0; !err && !found && i < set.list.count; i++)
-            found = set.list.items[i].value_ino ? &set.list.items[i] : NULL;
-        has_more = found != NULL;
-        struct handle handle;
-        if (found &&
-            !(err = journal_start(inode->volume->journal, xattr_credits(inode, 0), &handle)))
-            err = inode_store_and_stop(&handle, inode,
-                                       remove_value_inode(&handle, inode, &set.list, found));
-        xattr_set_free(&set);
-        xattr_values_reap(inode->table);
-    }
-    return err;
 }

@@ -10,10 +10,6 @@
 /* The inode, an old block and a new one, and the allocation of each. */
 #define XATTR_CREDITS (INODE_STORE_CREDITS + 2 * (1 + BLOCK_ALLOC_CREDITS))
 
-/* What changing one xattr to a value of that size needs: more than the above only under ea_inode.
- */
-unsigned xattr_credits(struct inode *inode, size_t value_bytes);
-
 /* All of an inode's attributes. The list points into copies that this owns. */
 struct xattr_set {
     struct xattr_list list;
@@ -41,8 +37,16 @@ int xattr_apply(struct handle *handle, struct inode *inode, const struct xattr_c
 int xattr_store_block(struct handle *handle, struct inode *inode, struct xattr_list *list,
                       enum space_class space_class);
 int xattr_release_block(struct handle *handle, struct inode *inode);
+/* Does nothing if the block is the inode's alone. It keeps no reference to the block's values. */
+int xattr_leave_shared_block(struct handle *handle, struct inode *inode, bool *has_left);
+/* Gives the inode its own copy of a shared block. The caller stores the inode. */
+int xattr_unshare_block(struct handle *handle, struct inode *inode);
+
+/* xattr_owner.c */
+/* What changing one xattr to a value of that size needs: more than XATTR_CREDITS only under
+ * ea_inode.
+ */
+unsigned xattr_credits(struct inode *inode, size_t value_bytes);
 /* Before a deletion, with no handle: lets go of the values that are in inodes of their own. */
 int xattr_remove_value_inodes(struct inode *inode);
 int xattr_count_value_inodes(struct inode *inode, uint64_t *count);
-/* Gives the inode its own copy of a shared block. The caller stores the inode. */
-int xattr_unshare_block(struct handle *handle, struct inode *inode);

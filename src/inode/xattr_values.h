@@ -13,6 +13,11 @@
 /* An entry's reference: the value's inode, and making that an orphan. */
 #define VALUE_REFERENCE_CREDITS (1 + ORPHAN_CREDITS)
 
+static inline bool xattr_block_names_inode(const struct xattr *xattr)
+{
+    return xattr->value_ino && xattr->place == XATTR_IN_BLOCK;
+}
+
 /* With the owner locked. `value` has room for all of it. */
 int xattr_value_read(struct inode *owner, const struct xattr *xattr, uint8_t *value);
 

@@ -224,10 +224,8 @@ int source_open(struct sched *sched, const char *path, const struct source_optio
     return 0;
 }
 
-void source_close(struct device *device)
+static void close_and_release(struct device *device)
 {
-    if (device->log_device)
-        source_close(device->log_device);
     int claims[MAX_CLAIMS];
     unsigned count = device->claim_count;
     memcpy(claims, device->claim_fds, sizeof(claims));
@@ -238,4 +236,11 @@ void source_close(struct device *device)
         flock(claims[i], LOCK_UN);
         close(claims[i]);
     }
+}
+
+void source_close(struct device *device)
+{
+    if (device->log_device)
+        close_and_release(device->log_device);
+    close_and_release(device);
 }

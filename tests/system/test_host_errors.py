@@ -25,7 +25,8 @@ def test_what_fsync_promised_survives_a_full_host(lab, backend):
     image = Image.make(host / "sparse", 128 * MIB)
     mount = lab.mount(image, f"backend={backend}")
     synced = []
-    with fails_with(errno.EIO):
+    # EROFS if a checkpoint in the background met the full host first.
+    with fails_with(errno.EIO, errno.EROFS):
         write_synced_until_it_fails(mount.root, synced)
     assert len(synced) > 5
     with fails_with(errno.EROFS):

@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from harness import calls, samples
+from harness import calls, samples, tree
 from harness.calls import as_user, assert_holds, fails_with, noise, opened
 from harness.host import KIB, MIB, run
 
@@ -44,8 +44,10 @@ def test_usage_follows_every_change(lab, features, medium):
     mount = lab.mount_on(medium, lab.image(128 * MIB, block=1024, features=features))
     samples.populate(mount.root / "kept")
     samples.populate(mount.root / "doomed")
-    for number, path in enumerate(sorted((mount.root / "kept").rglob("*"))):
-        os.chown(path, number * 13_000_003, number % 20, follow_symlinks=False)
+    for number, name in enumerate(tree.snapshot(mount.root / "kept")):
+        os.chown(
+            mount.root / "kept" / name, number * 13_000_003, number % 20, follow_symlinks=False
+        )
     with opened(mount.root, os.O_TMPFILE | os.O_RDWR) as fd:
         os.write(fd, noise(MIB))
         os.fchown(fd, 5, 5)
@@ -77,18 +79,18 @@ def test_a_volume_that_was_mounted_read_only(lab):
 
 def test_projects_are_inherited_and_kept_apart(lab):
     mount = lab.mount(lab.image(features="quota,project"))
-    tree = mount.root / "tree"
-    tree.mkdir()
-    run("chattr", "-p", 42, "+P", tree)
-    (tree / "below").mkdir()
-    (tree / "below/file").write_bytes(noise(9000))
+    project = mount.root / "tree"
+    project.mkdir()
+    run("chattr", "-p", 42, "+P", project)
+    (project / "below").mkdir()
+    (project / "below/file").write_bytes(noise(9000))
     (mount.root / "other").write_bytes(noise(9000))
     for bring_in in (os.link, os.rename):
         with fails_with(errno.EXDEV):
-            bring_in(mount.root / "other", tree / "other")
+            bring_in(mount.root / "other", project / "other")
     run("chattr", "-p", 42, mount.root / "other")
-    os.rename(mount.root / "other", tree / "other")
-    assert run("lsattr", "-p", tree / "below/file").stdout.split()[0] == "42"
+    os.rename(mount.root / "other", project / "other")
+    assert run("lsattr", "-p", project / "below/file").stdout.split()[0] == "42"
     mount.unmount()
     mount.image.assert_clean()
     assert mount.image.inode_field("tree/below", "Project") == "42"

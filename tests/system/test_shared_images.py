@@ -66,4 +66,5 @@ def test_it_reads_as_under_the_kernel_and_survives_changes(lab, packed):
     shown = tree.snapshot(mount.root)
     mount.unmount()
     run("e2fsck", "-fn", image)
-    tree.assert_same(shown, lab.kernel_snapshot(image), "after changes")
+    # On a read-only loop device, Linux 7.3 shows ext4view-disk1 with a link count that it lacks.
+    tree.assert_same(shown, lab.kernel_snapshot(lab.loop(image)), "after changes")

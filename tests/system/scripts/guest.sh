@@ -143,7 +143,7 @@ export_over_nfs() {
 	echo 2 >/proc/fs/nfsd/threads
 	echo "nfsd 127.0.0.1 $never test" >$tables/auth.unix.ip/channel
 	echo "test $mnt $never $any_port_and_fsid 65534 65534 0" >$tables/nfsd.export/channel
-	echo "test 1 \x00000000 $never $mnt" >$tables/nfsd.fh/channel
+	printf '%s\n' "test 1 \x00000000 $never $mnt" >$tables/nfsd.fh/channel
 }
 
 stop_nfs_server() {
