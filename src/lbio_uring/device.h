@@ -161,6 +161,12 @@ static inline bool device_can_use_buffer(const struct device *device, const void
     return (uintptr_t)buffer % device->lba_bytes == 0;
 }
 
+static inline bool device_claim_has_lapsed(const struct device *device)
+{
+    uint64_t until_ns = device->may_write_until_ns;
+    return until_ns && (boot_clock_ns() >= until_ns || device->has_other_writer);
+}
+
 static inline bool device_is_cached_image(const struct device *device)
 {
     return device->is_image && !device->is_direct;

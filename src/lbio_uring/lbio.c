@@ -79,8 +79,7 @@ static void hold_overlay(struct lbio *read)
 
 static void wait_for_right_to_write(const struct device *device)
 {
-    while (device->may_write_until_ns && boot_clock_ns() >= device->may_write_until_ns &&
-           !device->has_other_writer)
+    while (device_claim_has_lapsed(device) && !device->has_other_writer)
         fiber_sleep(10 * NS_PER_MS);
 }
 

@@ -4,7 +4,8 @@
  * request is resent through the block device, whose answer is final. The next request tries
  * passthrough again.
  *
- * A discard cannot be resent that way, nor a write if we may only read the block device. They wait
+ * A discard cannot be resent that way, nor a write if we may only read the block device. Nor one
+ * whose right to write can lapse, since the block layer would deliver it however late. They wait
  * for a read of the block device to come back, and are then sent by passthrough again.
  */
 #include "base/log.h"
@@ -68,10 +69,18 @@ static struct io_uring_sqe *prepare_step(struct lbio *request, void (*done)(stru
 
 static void retry_within(struct lbio *request, unsigned *retries, unsigned limit)
 {
-    if ((*retries)++ < limit)
+    const struct device *device = request->device;
+    /* It cannot wait for a heartbeat, which may need its tag. */
+    if (request->op != IO_READ && request->op != IO_FLUSH && device_claim_has_lapsed(device)) {
+        if (log_allowed())
+            log_line("%s: the drive was away for longer than our claim on the volume lasts",
+                     device->path);
+        nvme_finish(request, -EROFS);
+    } else if ((*retries)++ < limit) {
         request->device->backend->start(request);
-    else
+    } else {
         give_up(request);
+    }
 }
 
 static void resend_done(struct ring_op *op, int result)
@@ -122,7 +131,8 @@ static int descriptor_to_resend_on(const struct lbio *request)
     struct nvme_drive *drive = request->device->nvme;
     if (request->op == IO_READ || request->op == IO_FLUSH)
         return drive->block_reader_fd;
-    return request->op == IO_DISCARD ? -1 : block_writer(drive);
+    return request->op == IO_DISCARD || request->device->may_write_until_ns ? -1
+                                                                            : block_writer(drive);
 }
 
 static void turn_to_block_device(struct lbio *request)

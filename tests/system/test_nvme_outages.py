@@ -232,3 +232,28 @@ def test_the_queues_settings_are_followed_and_an_unsound_kernel_is_avoided(lab, 
     with lab.kernel(image, "ro") as root:
         for name in ("chunked", "uncached", "cached"):
             assert_holds(root / name, PAYLOAD)
+
+
+def test_under_mmp_no_write_lands_after_an_outage_that_outlasts_the_claim(lab, guest):
+    image = lab.image(64 * MIB, features="mmp", mke2fs=["-E", "mmp_update_interval=1"])
+    block = int(image.header()["MMP block number"])
+    script = f"""
+        create_target /dev/nvme0n1
+        open_port tcp
+        connect tcp
+        mount_volume /dev/ng1n1 2>/run/log
+        start_load lost 2>lost
+        set_ana_state tcp inaccessible
+        await has_met_outage
+        sleep 12
+        # As another host would.
+        dd if=payload of=/dev/nvme0n1 bs=4k seek={block} count=1 oflag=direct status=none
+        dd if=/dev/nvme0n1 bs=1M iflag=direct status=none | cksum >before
+        set_ana_state tcp optimized
+        until grep -q aborted /run/log; do sleep 0.1; done
+        refused /dev/null wait $load
+        dd if=/dev/nvme0n1 bs=1M iflag=direct status=none | cksum >after
+        kill_daemon
+    """
+    run(guest, image, script)
+    assert guest.text("before") == guest.text("after")
