@@ -7,7 +7,7 @@ import pytest
 
 from harness import samples, tree
 from harness.calls import assert_holds, noise
-from harness.host import AIOSCTL, KIB, MIB, run
+from harness.host import AIOSCTL, KIB, MIB, mounts, run, wait_until
 
 BLOCK = 4096
 
@@ -200,6 +200,9 @@ def test_a_backup_is_only_read(lab):
     mount = lab.mount(image, "ro,sb=8192")
     run("mount", "-i", "-o", "remount,rw", mount.root)
     assert run("touch", mount.root / "new", check=False).returncode != 0
+    # The daemon keeps the mount busy while it sets it back.
+    wait_until(lambda: "ro" in mounts()[mount.root]["options"], "the mount to say ro again")
+    assert run(AIOSCTL, "writable", mount.root, check=False).returncode == 1
     mount.unmount()
     assert "backup superblock" in mount.log()
     assert image.digest() == before
