@@ -116,6 +116,7 @@ core_sources = files(
   'src/fs/features.c',
   'src/fs/files.c',
   'src/fs/flags.c',
+  'src/fs/guarded_files.c',
   'src/fs/handles.c',
   'src/fs/housekeeping.c',
   'src/fs/links.c',

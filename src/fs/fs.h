@@ -240,8 +240,15 @@ int fs_setxattr(struct fs *fs, const struct caller *caller, struct inode *inode,
 /* O_TRUNC is left to fs_setattr(). */
 int fs_open(struct fs *fs, struct inode *inode, int flags, struct fs_file **file);
 void fs_close(struct fs *fs, struct fs_file *file);
-/* True while nothing depends on the client's reporting its opens. */
-bool fs_needs_no_opens(const struct fs *fs);
+
+enum fs_opens {
+    FS_OPENS_UNDECIDED, /* this one is not needed, but ask again at the next */
+    FS_OPENS_NEEDED,
+    FS_OPENS_NEEDLESS, /* from now on */
+};
+
+/* At an open: whether anything depends on the client's reporting them. */
+enum fs_opens fs_judge_opens(struct fs *fs, bool may_be_remounted);
 /*
  * Stands in for an open file during one call, for a client that has stopped reporting them. The
  * volume may have become writable since. Nothing is refused here, so the calls themselves do that.

@@ -86,6 +86,15 @@ struct bypass_state {
     _Atomic uint64_t may_rest_at_ns;
 };
 
+#define GUARDING_FLAGS (EXT2_IMMUTABLE_FL | EXT2_APPEND_FL)
+
+struct guarded_search {
+    _Atomic enum fs_opens outcome;
+    atomic_bool is_running; /* whoever sets this may use the other two */
+    uint32_t group;
+    uint32_t slot;
+};
+
 enum {
     OPEN_FILE_SHARDS = 64,
     UNSEEN_STREAMS = 256,
@@ -113,6 +122,8 @@ struct fs {
 
     struct open_files open_files[OPEN_FILE_SHARDS];
     struct readahead unseen_streams[UNSEEN_STREAMS];
+    struct guarded_search guarded_search;
+    atomic_bool has_given_up_opens;
     atomic_uint client_writers; /* see struct client_cache */
     struct bypass_state bypass;
     struct rest rest;
@@ -258,6 +269,9 @@ void note_refused_pages(struct fs *fs, struct inode *inode, const struct file_wr
 
 /* tree_ahead.c */
 void wait_for_directory_fetchers(struct fs *fs);
+
+/* guarded_files.c: one more step of the search, while the volume is read-only. */
+enum fs_opens guarded_files_search(struct fs *fs);
 
 /* unseen_opens.c. Hold no lock. */
 struct readahead *unseen_stream(struct fs *fs, const struct inode *inode, uint64_t offset);

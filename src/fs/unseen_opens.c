@@ -8,14 +8,21 @@
 /* Readers of one file that are this far apart each get their own readahead. */
 #define STREAM_REGION_BYTES (256 * MIB)
 
-bool fs_needs_no_opens(const struct fs *fs)
+enum fs_opens fs_judge_opens(struct fs *fs, bool may_be_remounted)
 {
     /*
      * Only an open can give ENOKEY, or load a verity descriptor. A client that owns the times
      * leaves more to it as well.
      */
-    return !fs->volume.journal && !fs->config.client_owns_times &&
-           (~fs->volume.geometry.foreign_inode_flags & (EXT4_ENCRYPT_FL | EXT4_VERITY_FL)) == 0;
+    if (fs->volume.journal || fs->config.client_owns_times ||
+        (~fs->volume.geometry.foreign_inode_flags & (EXT4_ENCRYPT_FL | EXT4_VERITY_FL)))
+        return FS_OPENS_NEEDED;
+    enum fs_opens need =
+        may_be_remounted && !fs->config.skips_replay ? guarded_files_search(fs) : FS_OPENS_NEEDLESS;
+    /* In this order, so that a remount and a chattr cannot both slip in between. */
+    if (need == FS_OPENS_NEEDLESS && !fs->volume.journal)
+        fs->has_given_up_opens = true;
+    return fs->volume.journal ? FS_OPENS_NEEDED : need;
 }
 
 /* It may use the reserved blocks, since refusing root's stores would lose them. */
@@ -95,7 +102,8 @@ struct fs_file *fs_borrow_file(struct fs *fs, struct inode *inode, int flags)
         .updates_atime = !(flags & O_NOATIME),
         .reads_ahead = !(flags & O_DIRECT),
         .was_opened_to_append = true,
-        .error_cursor = file_write_error_cursor(inode),
+        /* Each open file is owed an error, and they cannot be told apart: so it is repeated. */
+        .error_cursor = 0,
     };
     return file;
 }

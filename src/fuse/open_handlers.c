@@ -4,6 +4,8 @@
  */
 #include "fuse/handlers.h"
 
+#include <fcntl.h>
+
 static struct fs_file *handle_of(const struct fuse_file_info *info)
 {
     return (struct fs_file *)(uintptr_t)info->fh;
@@ -51,9 +53,18 @@ static void handle_open(fuse_req_t req, fuse_ino_t node, struct fuse_file_info *
 {
     struct server *server = server_of(req);
     struct inode *inode = inode_of(req, node);
-    if (server->options->opens == OPENS_AUTO && fs_needs_no_opens(server->fs))
+    enum fs_opens need = server->options->opens == OPENS_AUTO
+                             ? fs_judge_opens(server->fs, server->mount.volume != 0)
+                             : FS_OPENS_NEEDED;
+    if (need != FS_OPENS_NEEDED)
+        server->has_unseen_opens = true;
+    if (need == FS_OPENS_NEEDLESS)
         server->skips_opens = true;
-    int err = server->skips_opens ? -ENOSYS : open_file(req, inode, info);
+    int err = server->skips_opens ? -ENOSYS : 0;
+    /* While it is undecided a file gets no handle, since its RELEASE might never come. */
+    info->keep_cache = true;
+    if (!err && (need == FS_OPENS_NEEDED || (info->flags & O_ACCMODE) != O_RDONLY))
+        err = open_file(req, inode, info);
     if (err)
         fuse_reply_err(req, -err);
     else if (fuse_reply_open(req, info) != 0)

@@ -133,7 +133,7 @@ static bool needs_inode(const struct server *server, const struct fuse_in_header
     case FUSE_READ:
     case FUSE_WRITE:
     case FUSE_FSYNC:
-        return server->skips_opens;
+        return server->has_unseen_opens;
     case FUSE_LOOKUP:
         /* That is how the kernel asks for an inode that it has forgotten. */
         return strcmp((const char *)(header + 1), ".") != 0;

@@ -62,7 +62,8 @@ struct server {
 
     bool can_skip_opendir;
     atomic_bool caches_listings;
-    atomic_bool skips_opens; /* for good, once the kernel has been told to */
+    atomic_bool has_unseen_opens; /* so a request may come without a handle */
+    atomic_bool skips_opens;      /* for good, once the kernel has been told to */
     bool may_widen_readahead;
     struct peeks peeks;
     struct pruner pruner;

@@ -7,7 +7,7 @@ import os
 
 import pytest
 
-from harness import calls, lane
+from harness import calls, lane, samples
 from harness.calls import assert_holds, copy_by_seeking, fails_with, noise, opened
 from harness.host import KIB, MIB, run
 from harness.lane_lab import CLIENT, cold_mount
@@ -20,10 +20,7 @@ def mount(lab, medium):
     """Read-only, and the kernel has been told to send no OPEN."""
     image = lab.image(garbage=True)
     with lab.kernel(image) as root:
-        for name in ("plain", "immutable", "append-only"):
-            (root / name).write_bytes(b"old")
-        run("chattr", "+i", root / "immutable")
-        run("chattr", "+a", root / "append-only")
+        (root / "plain").write_bytes(b"old")
         with opened(root / "sparse") as fd:
             os.ftruncate(fd, MIB)
     mount = lab.mount_on(medium, image, "ro,kernel")
@@ -89,31 +86,74 @@ def test_files_that_are_made_and_deleted_leave_nothing(lab, mount):
     lab.verify(mount)
 
 
-@pytest.mark.parametrize("name", ["immutable", "append-only"])
-def test_a_guarded_file_opens_but_keeps_its_contents(lab, mount, name):
+def many_files(lab, flag=None):
+    """More than one open's share of the search. The flag goes on the last."""
+    image = lab.image(mke2fs=["-N", "20000"])
+    with lab.kernel(image) as root:
+        for number in range(15000):
+            (root / str(number)).touch()
+        (root / "last").write_bytes(b"old")
+        if flag:
+            run("chattr", flag, root / "last")
+    return image
+
+
+def requests_for_opens(mount, count):
+    before = mount.counters()["fuse_requests"]
+    for _ in range(count):
+        os.close(os.open(mount.root / "last", os.O_RDONLY))
+    return mount.counters()["fuse_requests"] - before
+
+
+@pytest.mark.parametrize("flag", ["+i", "+a"])
+@pytest.mark.parametrize("opens_before", [1, 100])
+def test_a_guarded_file_is_still_refused_at_its_open(lab, flag, opens_before):
+    mount = lab.mount(many_files(lab, flag), "ro,kernel")
+    requests_for_opens(mount, opens_before)
     mount.make_writable()
     with fails_with(errno.EPERM):
-        (mount.root / name).write_bytes(b"new")
-    with opened(mount.root / name) as fd:
-        with fails_with(errno.EPERM):
-            os.write(fd, b"new")
-        with fails_with(errno.EPERM):
-            calls.fallocate(fd, calls.PUNCH_HOLE, 0, 3)
-        with mmap.mmap(fd, 0) as mapping, fails_with(errno.EPERM, errno.EIO):
-            mapping[:] = b"new"
-            mapping.flush()
-    run("umount", mount.root)
-    mount.wait()
-    with lab.kernel(mount.image) as root:
-        assert_holds(root / name, b"old")
-
-
-def test_an_append_only_file_can_be_appended_to(lab, mount):
-    mount.make_writable()
-    with (mount.root / "append-only").open("ab") as file:
-        file.write(b"new")
-    assert_holds(mount.root / "append-only", b"oldnew")
+        os.open(mount.root / "last", os.O_RDWR)
+    run("chattr", "-ia", mount.root / "last")
+    (mount.root / "last").write_bytes(b"new")
     lab.verify(mount)
+
+
+def test_opens_end_once_no_guarded_file_has_been_found(lab):
+    mount = lab.mount(many_files(lab), "ro")
+    with opened(mount.root / "last", os.O_RDONLY) as early:
+        requests_for_opens(mount, 10)
+        assert requests_for_opens(mount, 100) < 10
+        assert os.pread(early, 9, 0) == b"old"
+
+
+def test_quota_files_do_not_count_as_guarded(lab):
+    mount = lab.mount(lab.image(features="quota,project"))
+    (mount.root / "last").write_bytes(b"old")
+    mount.options += ",ro"
+    mount.remount()
+    assert requests_for_opens(mount, 100) < 20
+
+
+@pytest.mark.parametrize("flag", ["+i", "+a"])
+def test_a_flag_that_no_open_could_enforce_is_refused(lab, mount, flag):
+    mount.make_writable()
+    refusal = run("chattr", flag, mount.root / "plain", check=False)
+    assert "not supported" in refusal.stderr
+    assert "opens=always" in mount.log()
+    (mount.root / "folder").mkdir()
+    run("chattr", flag, mount.root / "folder")
+    lab.verify(mount)
+
+
+def test_every_fsync_reports_a_lost_store(mount):
+    """Nothing tells the open files apart, and each is owed the error."""
+    mount.make_writable()
+    with opened(mount.root / "sparse") as fd, mmap.mmap(fd, 0) as mapping:
+        samples.fill(mount.root / "ballast")
+        mapping[:] = noise(MIB)
+        for _ in range(3):
+            with fails_with(errno.ENOSPC, errno.EIO):
+                os.fsync(fd)
 
 
 def test_with_opens_always_a_remount_changes_nothing_about_opens(mount):
@@ -121,8 +161,9 @@ def test_with_opens_always_a_remount_changes_nothing_about_opens(mount):
     mount.remount()
     assert_holds(mount.root / "plain", b"old")
     mount.make_writable()
+    run("chattr", "+i", mount.root / "plain")
     with fails_with(errno.EPERM):
-        os.open(mount.root / "immutable", os.O_WRONLY)
+        os.open(mount.root / "plain", os.O_WRONLY)
 
 
 @pytest.mark.parametrize("options", ["ro", "ro,opens=always"])
