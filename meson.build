@@ -196,6 +196,7 @@ core_sources = files(
   'src/source/claim.c',
   'src/source/foreign.c',
   'src/source/journal_device.c',
+  'src/source/lease.c',
   'src/source/locate.c',
   'src/source/nvme_attach.c',
   'src/source/open.c',

@@ -78,15 +78,9 @@ int cluster_find_own(struct block_map *map, const struct extent *run, enum clust
     return err;
 }
 
-static int compare_ranges(const void *a, const void *b)
-{
-    return compare_u64(((const struct map_range *)a)->pblk, ((const struct map_range *)b)->pblk);
-}
-
 void cluster_round_list(const struct geometry *geometry, struct map_blocks *blocks)
 {
-    if (blocks->count > 1)
-        qsort(blocks->ranges, blocks->count, sizeof(*blocks->ranges), compare_ranges);
+    map_blocks_sort(blocks);
     size_t kept = 0;
     uint64_t done = 0;
     blocks->total = 0;

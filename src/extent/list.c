@@ -27,6 +27,17 @@ int map_blocks_add(struct block_map *map, struct map_blocks *blocks, struct map_
     return 0;
 }
 
+static int compare_ranges(const void *a, const void *b)
+{
+    return compare_u64(((const struct map_range *)a)->pblk, ((const struct map_range *)b)->pblk);
+}
+
+void map_blocks_sort(struct map_blocks *blocks)
+{
+    if (blocks->count > 1)
+        qsort(blocks->ranges, blocks->count, sizeof(*blocks->ranges), compare_ranges);
+}
+
 int map_list_blocks(struct block_map *map, bool holds_metadata, struct map_blocks *blocks)
 {
     int err = 0;

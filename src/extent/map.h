@@ -76,6 +76,9 @@ struct map_blocks {
     uint64_t total;
 };
 
+/* By their place on the volume. */
+void map_blocks_sort(struct map_blocks *blocks);
+
 /* Makes it an empty map of that kind. */
 void map_reset(struct block_map *map, enum map_kind kind);
 /* Goes back to a root from before map_reset(), whose blocks must have been kept. */

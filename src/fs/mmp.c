@@ -9,6 +9,7 @@
 #include "base/checksum.h"
 #include "fs/internal.h"
 #include "lbio_uring/lbio.h"
+#include "source/claim.h"
 
 #include <stdio.h>
 #include <unistd.h>
@@ -84,6 +85,12 @@ static int check_holds(struct mmp *mmp, const struct mmp_struct *expected)
     return err || memcmp(mmp->block, expected, sizeof(*expected)) == 0 ? err : -EBUSY;
 }
 
+static int write_next_number(struct mmp *mmp)
+{
+    int err = check_holds(mmp, &mmp->ours);
+    return err ? err : write_number(mmp, mmp->ours.mmp_seq % EXT4_MMP_SEQ_MAX + 1);
+}
+
 static void allow_writes_after(struct mmp *mmp, uint64_t began_ns)
 {
     mmp->fs->device->may_write_until_ns = began_ns + wait_for(mmp->check_interval_s);
@@ -95,9 +102,7 @@ static int beat(struct mmp *mmp)
     uint64_t wait_ns = wait_for(mmp->check_interval_s);
     for (;;) {
         uint64_t began_ns = boot_clock_ns();
-        int err = check_holds(mmp, &mmp->ours);
-        if (!err)
-            err = write_number(mmp, mmp->ours.mmp_seq % EXT4_MMP_SEQ_MAX + 1);
+        int err = write_next_number(mmp);
         if (err)
             return err;
         if (boot_clock_ns() < began_ns + wait_ns) {
@@ -127,7 +132,7 @@ static void heart_main(void *argument)
         int err = beat(mmp);
         if (err == -EBUSY)
             stop_writing(mmp->fs, "another host has taken the volume");
-        else if (err == -ECANCELED || (err && boot_clock_ns() >= device->may_write_until_ns))
+        else if (err == -ECANCELED || (err && device_claim_has_lapsed(device)))
             stop_writing(mmp->fs, "its claim on the volume could not be renewed");
     }
 }
@@ -172,9 +177,7 @@ static int take_over(struct mmp *mmp)
         return err;
     fiber_sleep(is_free && boot_clock_ns() < read_ns + SHORT_WAIT_NS ? SHORT_WAIT_NS : wait_ns);
     read_ns = boot_clock_ns();
-    err = check_holds(mmp, &mmp->ours);
-    if (!err)
-        err = write_number(mmp, mmp->ours.mmp_seq % EXT4_MMP_SEQ_MAX + 1);
+    err = write_next_number(mmp);
     if (!err)
         allow_writes_after(mmp, read_ns);
     return err;
@@ -206,6 +209,7 @@ int mmp_claim(struct fs *fs, const struct fs_verdict *verdict, struct reason *re
     };
     bool is_inside = super->s_mmp_block > first_superblock_pblk(geometry) &&
                      super->s_mmp_block < geometry->block_count;
+    claim_bypass_network_cache(fs->device);
     int err = is_inside ? take_over(mmp) : -EUCLEAN;
     if (err == -EBUSY)
         refuse_busy(mmp, refusal);

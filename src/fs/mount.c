@@ -140,12 +140,28 @@ static int check_flaw(struct fs *fs)
     return is_refused ? refuse_flaw(fs, "run e2fsck, or mount with -o ro") : 0;
 }
 
+static int probe_and_check(struct fs *fs, struct fs_verdict *verdict)
+{
+    int err = fs_probe(fs->device, verdict);
+    return err ? err : check_verdict(fs, verdict);
+}
+
+/* Another host may change the superblock until then, so it is read again. */
+static int claim_against_other_hosts(struct fs *fs, struct fs_verdict *verdict)
+{
+    struct reason refusal;
+    int err = mmp_claim(fs, verdict, &refusal);
+    if (err)
+        return log_failure(err, "%s cannot be written: %s", fs->device->path, refusal.text);
+    return fs->mmp ? probe_and_check(fs, verdict) : 0;
+}
+
 static int open_volume(struct fs *fs)
 {
     struct fs_verdict verdict;
-    int err = fs_probe(fs->device, &verdict);
-    if (!err)
-        err = check_verdict(fs, &verdict);
+    int err = probe_and_check(fs, &verdict);
+    if (!err && !fs->cache && !fs->device->read_only && !fs->only_looks)
+        err = claim_against_other_hosts(fs, &verdict);
     if (!err)
         err = check_quota_options(fs, &verdict);
     if (!err && !fs->cache) {
@@ -257,18 +273,6 @@ static int open_root(struct fs *fs)
     return err;
 }
 
-static int claim_against_other_hosts(struct fs *fs)
-{
-    struct fs_verdict verdict;
-    struct reason refusal;
-    int err = fs_probe(fs->device, &verdict);
-    if (!err)
-        err = check_verdict(fs, &verdict);
-    if (!err && (err = mmp_claim(fs, &verdict, &refusal)))
-        log_line("%s cannot be written: %s", fs->device->path, refusal.text);
-    return err;
-}
-
 int fs_mount(struct device *device, const struct fs_config *config, struct fs **mounted)
 {
     struct fs *fs = must_zalloc_aligned(sizeof(*fs));
@@ -282,9 +286,7 @@ int fs_mount(struct device *device, const struct fs_config *config, struct fs **
     fs->bypass.may_open_image = device->read_only;
     /* Take the lease before the first read, since a replay's writes depend on what is read. */
     fs->rest.has_lease = !device->read_only && claim_lease(device);
-    int err = device->read_only ? 0 : claim_against_other_hosts(fs);
-    if (!err)
-        err = open_volume(fs);
+    int err = open_volume(fs);
     if (!err)
         err = recover(fs);
     /* Only now, since these options must not alter what a replay restores. */

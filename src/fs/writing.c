@@ -76,12 +76,10 @@ static bool has_orphans(void *context)
            (super->s_feature_ro_compat & EXT4_FEATURE_RO_COMPAT_ORPHAN_PRESENT);
 }
 
-/* Only on a cached image does a write that is not flushed cost little, and outlive us. A standing
- * record also relies on one flush for the log and the volume. */
+/* Only on a cached image does a write that is not flushed cost little, and outlive us. */
 static bool keeps_standing(const struct fs *fs)
 {
-    return device_is_cached_image(fs->device) && !fs->device->log_device &&
-           fs->config.commit_mode == COMMIT_AUTO;
+    return device_is_cached_image(fs->device) && fs->config.commit_mode == COMMIT_AUTO;
 }
 
 static int start_journal(struct fs *fs)

@@ -7,16 +7,10 @@
 /* The number, and an xattr block that may have to be copied first. */
 #define FIXED_CREDITS (INODE_ALLOC_CREDITS + XATTR_CREDITS + BLOCK_ALLOC_CREDITS + ORPHAN_CREDITS)
 
-static int compare_ranges(const void *a, const void *b)
-{
-    return compare_u64(((const struct map_range *)a)->pblk, ((const struct map_range *)b)->pblk);
-}
-
 /* A bitmap for each group, and each block of descriptors. */
 static uint64_t count_credits(const struct geometry *geometry, struct map_blocks *blocks)
 {
-    if (blocks->count > 1)
-        qsort(blocks->ranges, blocks->count, sizeof(*blocks->ranges), compare_ranges);
+    map_blocks_sort(blocks);
     uint32_t per_block = geometry->block_bytes / geometry->descriptor_bytes;
     uint64_t credits = FIXED_CREDITS;
     uint32_t previous = UINT32_MAX;

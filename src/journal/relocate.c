@@ -146,10 +146,14 @@ static int write_durably(struct commit *commit)
     if (err)
         return err;
     struct flush_plan plan = plan_for_going_home(journal);
+    if (journal->log_device != journal->device) {
+        err = flush(journal->device, &plan);
+        plan = (struct flush_plan){.is_whole = !device_is_cached_image(journal->log_device)};
+    }
     plan_record(commit, &plan, first);
     plan.is_whole |= (uint64_t)commit->transaction->standing_blocks * journal->super.block_bytes <
                      WORTH_SPARING_BYTES;
-    return flush(journal->device, &plan);
+    return err ? err : flush(journal->log_device, &plan);
 }
 
 int relocate(struct commit *commit)

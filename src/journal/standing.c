@@ -65,7 +65,7 @@ static void mark_standing(struct transaction *transaction)
 /* A kill can end a write between two of the host's pages, which an odd `offset=` may put there. */
 static bool can_link_at(const struct journal *journal, uint32_t position)
 {
-    const struct device *device = journal->device;
+    const struct device *device = journal->log_device;
     uint64_t offset = device->start_bytes + log_offset(journal, position);
     return offset % SMALLEST_PAGE_BYTES + device->lba_bytes <= SMALLEST_PAGE_BYTES;
 }
@@ -139,9 +139,12 @@ bool standing_can_be_adopted(struct journal *journal)
 
 int standing_adopt(struct commit *commit)
 {
+    struct journal *journal = commit->journal;
     commit->log_blocks = commit->transaction->standing_blocks + 1;
-    commit->position = commit->journal->head + commit->log_blocks;
-    int err = device_flush(commit->journal->device);
+    commit->position = journal->head + commit->log_blocks;
+    int err = device_flush(journal->device);
+    if (!err && journal->log_device != journal->device)
+        err = device_flush(journal->log_device);
     COUNT(commits_one_write, !err);
     return err;
 }

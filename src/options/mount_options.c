@@ -101,13 +101,7 @@ static void parse_source(struct option_text *option, struct source_options *devi
     device->direct_io |= option_is(option, "directio") || option_is(option, "direct");
     struct range number = {1, UINT32_MAX, "a device's number", false, 0};
     device->journal_number = option_number(option, "journal_dev", number, device->journal_number);
-    const char *journal_path = option_value(option, "journal_path");
-    if (journal_path && !*journal_path)
-        option_reject(option, "a path");
-    if (journal_path) {
-        free(device->journal_path);
-        device->journal_path = must_strdup(journal_path);
-    }
+    option_path(option, "journal_path", &device->journal_path);
 }
 
 static void parse_owners(struct option_text *option, struct owners *owners)
@@ -123,13 +117,7 @@ static void parse_owners(struct option_text *option, struct owners *owners)
 static void parse_process(struct option_text *option, struct options *options)
 {
     options->auto_unmount |= option_is(option, "auto_unmount");
-    const char *path = option_value(option, "lockfile");
-    if (path && !*path)
-        option_reject(option, "a path");
-    if (path) {
-        free(options->lock_path);
-        options->lock_path = must_strdup(path);
-    }
+    option_path(option, "lockfile", &options->lock_path);
     const char *score = option_value(option, "oom_score_adj");
     if (score) {
         char *end;

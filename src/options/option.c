@@ -62,6 +62,17 @@ uint64_t option_number(struct option_text *option, const char *name, struct rang
     return current;
 }
 
+void option_path(struct option_text *option, const char *name, char **field)
+{
+    const char *path = option_value(option, name);
+    if (!path)
+        return;
+    if (!*path)
+        option_reject(option, "a path");
+    free(*field);
+    *field = must_strdup(path);
+}
+
 void option_seconds(struct option_text *option, const char *name, double *field)
 {
     const char *value = option_value(option, name);

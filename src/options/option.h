@@ -27,4 +27,6 @@ int option_choice(struct option_text *option, const char *name, const char *cons
                   int current);
 uint64_t option_number(struct option_text *option, const char *name, struct range range,
                        uint64_t current);
+/* Replaces `*field`, which is NULL or to free(). */
+void option_path(struct option_text *option, const char *name, char **field);
 void option_seconds(struct option_text *option, const char *name, double *field);

@@ -7,14 +7,12 @@
 
 #include <fcntl.h>
 #include <linux/magic.h>
-#include <signal.h>
 #include <sys/file.h>
 #include <sys/vfs.h>
 #include <unistd.h>
 
 /* umount(8) returns before the daemon has let go, so a mount right behind it waits a little. */
 #define CLAIM_PATIENCE_NS (2 * NS_PER_S)
-#define LEASE_PATIENCE_NS (200 * NS_PER_MS)
 #define READER_PATIENCE_NS (500 * NS_PER_MS)
 #define STRAY_WRITE_PATIENCE_NS (30 * NS_PER_S)
 /*
@@ -25,7 +23,7 @@
 #define LOCKED_SECTORS (FIRST_LOCKED_BYTE / 2)
 #define LOCKED_SECTOR_BYTES 512
 
-static bool pause_before_retry(uint64_t deadline_ns)
+bool pause_before_retry(uint64_t deadline_ns)
 {
     if (monotonic_ns() >= deadline_ns)
         return false;
@@ -323,6 +321,14 @@ int claim_volume(struct device *device)
     return err ? log_open_failure(device, device->path, err) : 0;
 }
 
+/* Those filesystems take direct I/O at any alignment, so nothing else need change. */
+void claim_bypass_network_cache(struct device *device)
+{
+    for (; device; device = device->log_device)
+        if (device->is_image && is_on_network(device->fd))
+            fcntl(device->fd, F_SETFL, fcntl(device->fd, F_GETFL) | O_DIRECT);
+}
+
 off_t claim_reader_byte(const struct device *device)
 {
     return FIRST_LOCKED_BYTE - 1 - (off_t)device->nvme_first_lba;
@@ -425,48 +431,4 @@ void claim_for_reading(struct device *device, int fd)
     replace_descriptors(device, fd);
     close(fd);
     show_that_daemon_lives(device);
-}
-
-/* SIGIO is fatal by default. A daemon that blocks it still gets it from its signalfd. */
-static void ignore_sigio(void)
-{
-    signal(SIGIO, SIG_IGN);
-}
-
-static int take_lease(struct device *device)
-{
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    /* On a descriptor that was given to us, a lease could outlive us. */
-    if (!device->is_image || device->fd < 0 || descriptor_named_by(device->path) >= 0)
-        return -EOPNOTSUPP;
-    pthread_once(&once, ignore_sigio);
-    /* Left to itself the kernel signals only if the main thread asks. Each lease resets this. */
-    bool is_taken =
-        fcntl(device->fd, F_SETOWN, getpid()) == 0 && fcntl(device->fd, F_SETLEASE, F_WRLCK) == 0;
-    return is_taken ? 0 : -errno;
-}
-
-bool claim_lease(struct device *device)
-{
-    return take_lease(device) == 0;
-}
-
-bool claim_lease_after_reopening(struct device *device)
-{
-    uint64_t deadline_ns = monotonic_ns() + LEASE_PATIENCE_NS;
-    int err = take_lease(device);
-    while (err == -EAGAIN && pause_before_retry(deadline_ns))
-        err = take_lease(device);
-    return err == 0;
-}
-
-bool claim_lease_is_intact(const struct device *device)
-{
-    return device->fd >= 0 && fcntl(device->fd, F_GETLEASE) == F_WRLCK;
-}
-
-void claim_drop_lease(struct device *device)
-{
-    if (device->is_image && device->fd >= 0)
-        fcntl(device->fd, F_SETLEASE, F_UNLCK);
 }

@@ -24,6 +24,9 @@ void claim_refresh_readers(struct device *device);
  */
 int claim_volume(struct device *device);
 
+/* For a volume that other hosts may write: an image on a network filesystem is read afresh. */
+void claim_bypass_network_cache(struct device *device);
+
 /* A program that holds a device open to bypass us shares a lock on this byte of it. */
 off_t claim_reader_byte(const struct device *device);
 /* True if some process has a POSIX record lock on the source. */
@@ -52,6 +55,8 @@ bool claim_lease_is_intact(const struct device *device);
 /* Harmless without a lease. */
 void claim_drop_lease(struct device *device);
 
+/* On a fiber. False, with no pause, once the deadline has passed. */
+bool pause_before_retry(uint64_t deadline_ns);
 /* N for /proc/self/fd/N and /dev/fd/N, else -1. */
 int descriptor_named_by(const char *path);
 /* Like open(), but where an inherited descriptor may not be opened anew, it is copied. Logs

@@ -46,14 +46,12 @@ static int attach(struct device *device, const char *path, const struct source_o
                   const struct ext2_super_block *volume)
 {
     struct source_options plain = {
-        .backend = options->backend == BACKEND_SYNC ? BACKEND_SYNC : BACKEND_URING,
+        .backend = device->backend->uses_ring ? BACKEND_URING : BACKEND_SYNC,
         .read_only = device->read_only,
         .direct_io = options->direct_io,
         .only_looks = options->only_looks,
         .has_offset = true,
     };
-    if (device->sched->ring_error)
-        plain.backend = BACKEND_SYNC;
     struct device *log;
     int err = source_open(device->sched, path, &plain, &log);
     if (err)

@@ -21,6 +21,7 @@ enum structure {
     JOURNAL = 1 << 6,
     FAST_COMMITS = 1 << 7, /* only in the base `fast` */
     FEATURES = 1 << 8,     /* only in the base `features` */
+    LOG_DEVICE = 1 << 9,   /* no structure of its own: the journal is reached as if external */
 };
 
 struct region {

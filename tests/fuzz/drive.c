@@ -6,6 +6,10 @@
 /* After the volume, as in a partition that is larger: the block layer does not guard this. */
 #define SLACK_BYTES MIB
 
+enum {
+    LOG_BLOCKS = 1024
+};
+
 static struct medium {
     const struct base *base;
     uint8_t *bytes;
@@ -53,10 +57,21 @@ void drive_allow_writes(uint64_t end)
     writable_end = end;
 }
 
+static size_t place_in_journal_file(size_t offset)
+{
+    const struct base *base = loaded->base;
+    size_t block_bytes = base->geometry.block_bytes;
+    uint32_t position = offset / block_bytes;
+    return base_file_block(base, EXT2_JOURNAL_INO, position == 1 ? 0 : position) -
+           base->image.bytes + offset % block_bytes;
+}
+
 static void start(struct lbio *request)
 {
-    ASSERT(request->op == IO_READ || request->offset + request->bytes <= writable_end);
-    size_t at = request->offset;
+    const struct device *device = request->device;
+    bool is_log = device != device->volume_device;
+    ASSERT(request->op == IO_READ || is_log || request->offset + request->bytes <= writable_end);
+    size_t at = is_log ? place_in_journal_file(request->offset) : request->offset;
     for (unsigned i = 0; i < request->vector_count; at += request->vectors[i++].iov_len) {
         const struct iovec *vector = &request->vectors[i];
         if (request->op == IO_READ)
@@ -75,4 +90,12 @@ struct device *drive_open(struct sched *sched, bool read_only)
     device->size_bytes = medium_bytes();
     device->read_only = read_only;
     return device;
+}
+
+void drive_add_log_device(struct device *device)
+{
+    struct device *log = device->log_device = drive_open(device->sched, device->read_only);
+    log->volume_device = device;
+    log->max_request_bytes = loaded->base->geometry.block_bytes;
+    log->size_bytes = (uint64_t)LOG_BLOCKS * log->max_request_bytes;
 }

@@ -11,3 +11,5 @@ uint8_t *drive_edit(size_t at, size_t bytes);
 /* The process aborts at a write past `end`. */
 void drive_allow_writes(uint64_t end);
 struct device *drive_open(struct sched *sched, bool read_only);
+/* It shows the blocks of the base's journal file, with their superblock in the second place. */
+void drive_add_log_device(struct device *device);

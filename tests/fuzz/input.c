@@ -8,11 +8,17 @@ unsigned target_structures(const char *name)
         const char *name;
         unsigned structures;
     } targets[] = {
-        {"superblock", SUPERBLOCK},   {"descriptors", DESCRIPTORS},
-        {"inodes", INODES},           {"extents", EXTENTS},
-        {"directories", DIRECTORIES}, {"xattrs", XATTRS},
-        {"journal", JOURNAL},         {"fast-commits", FAST_COMMITS},
-        {"features", FEATURES},       {"mixed", ~0U},
+        {"superblock", SUPERBLOCK},
+        {"descriptors", DESCRIPTORS},
+        {"inodes", INODES},
+        {"extents", EXTENTS},
+        {"directories", DIRECTORIES},
+        {"xattrs", XATTRS},
+        {"journal", JOURNAL},
+        {"fast-commits", FAST_COMMITS},
+        {"features", FEATURES},
+        {"mixed", ~0U},
+        {"external-journal", JOURNAL | LOG_DEVICE},
     };
     for (size_t i = 0; i < ARRAY_LEN(targets); i++)
         if (strcmp(name, targets[i].name) == 0)
@@ -88,6 +94,10 @@ void input_decode(unsigned structures, const uint8_t *bytes, size_t size, struct
         trial->options &= ~DIRTY_LOG;
     if (structures == JOURNAL || structures == FAST_COMMITS)
         trial->options |= DIRTY_LOG;
+    if (structures == (JOURNAL | LOG_DEVICE)) {
+        trial->base = base_named("4k");
+        trial->options |= EXTERNAL_LOG;
+    }
     for (size_t i = 0; i < trial->patch_count; i++)
         trial->patches[i] = decode_patch(trial->base, structures, &input.patches[i]);
 }

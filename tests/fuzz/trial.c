@@ -9,7 +9,8 @@
 #include <semaphore.h>
 
 enum {
-    LOG_START_AT = 28
+    LOG_FIRST_AT = 20,
+    LOG_START_AT = 28,
 };
 
 /* One fiber runs them all: each sched_call() from a plain thread would keep a new stack. */
@@ -31,11 +32,22 @@ static void mark_log_dirty(const struct base *base)
                                       .value = base->log_start});
 }
 
+static void make_log_external(const struct base *base)
+{
+    ((struct ext2_super_block *)drive_edit(SUPERBLOCK_AT, SUPERBLOCK_BYTES))->s_journal_inum = 0;
+    patch_apply(base, &(struct patch){.region = base_find_region(base, "log-super"),
+                                      .offset = LOG_FIRST_AT,
+                                      .width = 4,
+                                      .value = 2});
+}
+
 static struct outcome mount_and_use(const struct trial *trial)
 {
     struct outcome outcome = {0};
     unsigned options = trial->options;
     struct device *device = drive_open(worker_self()->sched, options & READ_ONLY);
+    if (options & EXTERNAL_LOG)
+        drive_add_log_device(device);
     struct fs_config config = fs_default_config();
     config.cache.bytes = CACHE_BYTES;
     config.commit_interval_s = 0;
@@ -50,6 +62,8 @@ static struct outcome mount_and_use(const struct trial *trial)
         exercise(fs, trial, &outcome);
         outcome.failures += fs_unmount(fs) != 0;
     }
+    if (device->log_device)
+        device_close(device->log_device);
     device_close(device);
     return outcome;
 }
@@ -86,6 +100,8 @@ struct outcome trial_run(const struct trial *trial)
     drive_load(trial->base);
     if (trial->options & DIRTY_LOG)
         mark_log_dirty(trial->base);
+    if (trial->options & EXTERNAL_LOG)
+        make_log_external(trial->base);
     for (size_t i = 0; i < trial->patch_count; i++)
         patch_apply(trial->base, &trial->patches[i]);
 

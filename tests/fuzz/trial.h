@@ -14,6 +14,7 @@ enum trial_option {
     DIRTY_LOG = 1 << 3,
     CONTINUES_AFTER_ERRORS = 1 << 4,
     ALL_OPTIONS = (1 << 5) - 1,
+    EXTERNAL_LOG = 1 << 5, /* not among those: it suits only the base `4k` */
 };
 
 struct trial {

@@ -126,8 +126,9 @@ static void add_some_pages(struct trace *left, const struct request *write, unsi
     for (uint32_t at = 0, bytes; at < write->bytes; at += bytes) {
         bytes = piece_bytes(write, at, HOST_PAGE_BYTES);
         if (is_prefix ? at + bytes <= end : happens(50, random_state))
-            trace_add(left, (struct request){REQUEST_WRITE, write->offset + at, bytes,
-                                             write->data + at, write->sent_at, left->clock});
+            trace_add(left,
+                      (struct request){REQUEST_WRITE, write->offset + at, bytes, write->data + at,
+                                       write->sent_at, left->clock, write->is_for_log_device});
     }
 }
 

@@ -44,6 +44,7 @@ executable(
   'oracle.c',
   'recorder.c',
   'recovery.c',
+  'sealed.c',
   'steps_contents.c',
   'steps_names.c',
   'trace.c',

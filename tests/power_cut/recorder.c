@@ -32,7 +32,7 @@ static void record(enum request_kind kind, uint32_t offset, uint32_t bytes, cons
     ASSERT(recording->count < MAX_REQUESTS);
     uint64_t now = 2 * recording->count + 1;
     recording->requests[recording->count++] =
-        (struct request){kind, offset, bytes, data, now, now + 1};
+        (struct request){kind, offset, bytes, data, now, now + 1, false};
 }
 
 static struct stat attributes_of(fuse_ino_t ino)

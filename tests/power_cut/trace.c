@@ -17,28 +17,24 @@ static enum request_kind kind_of(const struct command *command)
 }
 
 /* Each of two devices flushes only its own cache, so this lists the writes that are in it. */
-static void add_own_flush(struct trace *trace, struct request flush,
-                          const struct test_device *drive, size_t position)
+static void add_own_flush(struct trace *trace, struct request flush, uint64_t flushed_at)
 {
-    const struct command *own = drive->trace[position];
-    uint64_t flushed_at = 0;
-    for (size_t i = 0; i < position; i++)
-        if (is_flush(drive->trace[i]) &&
-            drive->trace[i]->is_for_log_device == own->is_for_log_device)
-            flushed_at = drive->trace[i]->sent_at;
-    for (size_t i = 0; i < position; i++) {
-        const struct command *write = drive->trace[i];
-        flush.offset = write->offset;
-        flush.bytes = write->bytes;
-        if (is_write(write) && write->is_for_log_device == own->is_for_log_device &&
-            write->done_at > flushed_at && write->done_at < own->sent_at)
-            trace_add(trace, flush);
+    for (size_t i = 0, count = trace->count; i < count; i++) {
+        struct request write = trace->requests[i];
+        struct request part = flush;
+        part.offset = max_u64(write.offset, flush.offset);
+        uint64_t end = min_u64(write.offset + write.bytes, flush.offset + flush.bytes);
+        part.bytes = end - part.offset;
+        if (write.kind != REQUEST_FLUSH && write.is_for_log_device == flush.is_for_log_device &&
+            write.done_at > flushed_at && write.done_at < flush.sent_at && part.offset < end)
+            trace_add(trace, part);
     }
 }
 
 void trace_add_drive(struct trace *trace, const struct test_device *drive)
 {
     uint64_t start = trace->clock;
+    uint64_t flushed_at[2] = {0};
     for (size_t i = 0; i < drive->count; i++) {
         const struct command *command = drive->trace[i];
         if (is_read(command))
@@ -51,11 +47,14 @@ void trace_add_drive(struct trace *trace, const struct test_device *drive)
             .data = command->data,
             .sent_at = start + command->sent_at,
             .done_at = start + command->done_at,
+            .is_for_log_device = command->is_for_log_device,
         };
-        if (is_flush(command) && drive->device->log_device)
-            add_own_flush(trace, request, drive, i);
+        if (request.kind == REQUEST_FLUSH && drive->device->log_device)
+            add_own_flush(trace, request, flushed_at[request.is_for_log_device]);
         else
             trace_add(trace, request);
+        if (is_flush(command))
+            flushed_at[request.is_for_log_device] = request.sent_at;
     }
     trace->clock = start + drive->clock;
 }

@@ -19,6 +19,7 @@ struct request {
     const uint8_t *data; /* borrowed */
     uint64_t sent_at;
     uint64_t done_at;
+    bool is_for_log_device;
 };
 
 struct trace {

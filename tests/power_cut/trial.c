@@ -160,8 +160,7 @@ bool trial_run(const struct trial_options *options, struct image *image, unsigne
     struct trial trial = {
         .options = options,
         .seed = seed,
-        .volume = {image, options->config,
-                   is_on_image(options->medium, seed) && !options->has_log_device,
+        .volume = {image, options->config, is_on_image(options->medium, seed),
                    options->has_log_device},
         .trace.atomic_bytes = SECTOR_BYTES,
     };

@@ -14,7 +14,7 @@ struct trial_options {
     struct fs_config config;
     const struct family *family;
     enum medium medium;
-    bool has_log_device;   /* as for an external journal, and only on a drive */
+    bool has_log_device;   /* as for an external journal */
     const char *save_path; /* where each state is put before it is judged, or NULL */
 };
 

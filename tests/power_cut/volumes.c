@@ -2,6 +2,7 @@
 
 #include "base/log.h"
 #include "kernel.h"
+#include "sealed.h"
 #include "workload.h"
 
 #include <stdio.h>
@@ -22,6 +23,7 @@ static const struct family {
     const char *formats[FORMATS_PER_FAMILY];
     bool has_old_files; /* since aiosfs itself makes nothing inline */
     bool has_xattr_inodes;
+    bool has_sealed_files;
     bool is_only_read_by_kernel;
     bool is_not_for_e2fsck;
 } FAMILIES[] = {
@@ -84,6 +86,14 @@ static const struct family {
          "-b 2048 -J size=2 -O ^metadata_csum,casefold,verity",
      },
      .is_only_read_by_kernel = true},
+    {"sealed",
+     {
+         "-b 1024 -J size=1 -O ^metadata_csum,encrypt,verity",
+         "-b 4096 -J size=4 -O ^metadata_csum,encrypt,verity",
+         "-b 1024 -J size=1 -g 2048 -O ^metadata_csum,encrypt,verity,orphan_file",
+         "-b 2048 -J size=2 -O ^metadata_csum,encrypt,verity,fast_commit",
+     },
+     .has_sealed_files = true},
     /* The others would wait in real time before they take over. */
     {"mmp",
      {
@@ -133,4 +143,6 @@ void family_format(const struct family *family, struct image *image, unsigned se
              family->formats[seed % FORMATS_PER_FAMILY],
              family->has_old_files ? " -d " OLD_FILES_FOLDER : "", seed, volume_number, seed);
     image_format(image, options);
+    if (family->has_sealed_files)
+        sealed_make(image);
 }

@@ -3,6 +3,7 @@
 #include "actor.h"
 #include "base/log.h"
 #include "format/jbd2.h"
+#include "sealed.h"
 
 #include <bsd/sys/endian.h>
 #include <fcntl.h>
@@ -75,6 +76,8 @@ static int act(void *argument)
         int err = take_step(actor);
         if (below(actor, 100) == 0)
             evict_everything(actor->workload->fs);
+        if (!err && step % 50 == 49)
+            err = sealed_remove_one(actor->workload->fs, step % 100 == 99);
         /* Seldom, since it empties the log, which must also get to wrap. */
         if (!err && below(actor, 200) == 0)
             err = rest(actor);

@@ -7,23 +7,12 @@ import pytest
 
 from harness import calls, samples, tree
 from harness.calls import assert_holds, fails_with, noise
-from harness.host import MIB, run
-from harness.image import Image
-
-
-def with_journal(lab, block=4096, features=None):
-    """Return the volume, and its journal's image and loop device."""
-    journal = Image(lab.new_path("journal"))
-    run("truncate", "-s", 8 * MIB, journal)
-    run("mke2fs", "-qF", "-O", "journal_dev", "-b", block, journal)
-    device = lab.loop(journal)
-    image = lab.image(block=block, features=features, mke2fs=["-J", f"device={device}"])
-    return image, journal, device
+from harness.host import run
 
 
 @pytest.mark.parametrize("block", [1024, 4096])
 def test_it_is_found_by_its_uuid_and_used(lab, block, medium):
-    image, journal, _ = with_journal(lab, block)
+    image, journal, _ = lab.image_with_journal(block=block)
     before = journal.digest()
     mount = lab.mount_on(medium, image)
     samples.populate(mount.root / "ours")
@@ -34,7 +23,7 @@ def test_it_is_found_by_its_uuid_and_used(lab, block, medium):
 @pytest.mark.parametrize("replayer", ["aiosfs", "remount", "kernel", "e2fsck"])
 @pytest.mark.parametrize("block", [1024, 4096])
 def test_what_was_synced_is_replayed(lab, block, replayer):
-    image, journal, device = with_journal(lab, block)
+    image, journal, device = lab.image_with_journal(block=block)
     mount = lab.mount(image, f"commit=600,journal_dev={device.stat().st_rdev}")
     for number in range(30):
         (mount.root / str(number)).write_bytes(noise(number * 20_000))
@@ -59,9 +48,27 @@ def test_what_was_synced_is_replayed(lab, block, replayer):
     image.assert_clean()
 
 
+@pytest.mark.parametrize("log_medium", ["image", "device"])
+def test_an_image_keeps_what_had_returned_at_a_kill(lab, log_medium):
+    image, journal, device = lab.image_with_journal()
+    if log_medium == "image":
+        run("losetup", "--detach", lab.loops.pop(lab.loops.index(device)))
+    log = journal if log_medium == "image" else device
+    mount = lab.mount(image, f"commit=600,journal_path={log}")
+    for number in range(30):
+        (mount.root / str(number)).write_bytes(noise(number * 20_000))
+    mount.crash()
+    if log_medium == "image":
+        lab.loop(journal)
+    with lab.kernel(image) as root:
+        for number in range(30):
+            assert_holds(root / str(number), noise(number * 20_000))
+    image.assert_clean()
+
+
 @pytest.mark.parametrize("features", [None, "fast_commit"])
 def test_the_kernels_log_is_replayed_from_a_file(lab, features):
-    image, journal, _ = with_journal(lab, features=features)
+    image, journal, _ = lab.image_with_journal(features=features)
     with lab.kernel(image, "commit=600") as root:
         samples.populate(root / "theirs")
         calls.syncfs(root)
@@ -77,7 +84,7 @@ def test_the_kernels_log_is_replayed_from_a_file(lab, features):
 
 
 def test_without_it_the_volume_is_only_read(lab):
-    image, _, device = with_journal(lab)
+    image, _, device = lab.image_with_journal()
     run("losetup", "--detach", lab.loops.pop(lab.loops.index(device)))
     mount = lab.mount(image)
     assert "journal_path=" in mount.log()
@@ -86,8 +93,8 @@ def test_without_it_the_volume_is_only_read(lab):
 
 
 def test_a_journal_that_is_wrong_or_in_use_is_refused(lab):
-    image, _, device = with_journal(lab)
-    other, _, others_device = with_journal(lab)
+    image, _, device = lab.image_with_journal()
+    other, _, others_device = lab.image_with_journal()
     assert "another UUID" in lab.refusal(image, "-o", f"journal_path={others_device}")
     assert "no journal device" in lab.refusal(image, "-o", f"journal_path={other}")
     assert "no external journal" in lab.refusal(lab.image(), "-o", f"journal_path={device}")

@@ -20,13 +20,21 @@ FEATURES = {
     "bigalloc, 1k": "-O bigalloc,inline_data -b 1024 -C 8192 -g 2048",
     "ea_inode": "-O ea_inode -b 1024",
     "quota": "-O quota,project",
+    "mmp": "-O mmp",
+    "external journal": None,
     "all": "-O quota,project,ea_inode,bigalloc,casefold,verity,encrypt,orphan_file -C 8192",
 }
 
 
+def image_with(lab, feature, size):
+    if feature == "external journal":
+        return lab.image_with_journal(size, garbage=True)[0]
+    return lab.image(size, mke2fs=FEATURES[feature].split(), garbage=True)
+
+
 @pytest.mark.parametrize("feature", FEATURES)
 def test_random_work_has_the_kernels_outcome(lab, feature, medium):
-    image = lab.image(96 * MIB, mke2fs=FEATURES[feature].split(), garbage=True)
+    image = image_with(lab, feature, 96 * MIB)
     mount = lab.mount_on(medium, image, "kernel,cache_size=8M")
     with lab.kernel(lab.image()) as oracle:
         run_in_step(namespace_step, feature, mount.root, oracle)
@@ -41,7 +49,7 @@ def test_random_work_has_the_kernels_outcome(lab, feature, medium):
 
 @pytest.mark.parametrize("feature", FEATURES)
 def test_a_full_disk_keeps_what_it_accepted_and_gives_all_back(lab, feature, medium):
-    image = lab.image(48 * MIB, mke2fs=FEATURES[feature].split(), garbage=True)
+    image = image_with(lab, feature, 48 * MIB)
     before = image.header()["Free blocks"]
     mount = lab.mount_on(medium, image)
     (mount.root / "all").mkdir()

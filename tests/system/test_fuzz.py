@@ -8,7 +8,7 @@ import pytest
 from harness import host
 
 BASES = ["plain", "modern", "4k", "fast", "features"]
-TARGETS = 10
+TARGETS = 11
 
 # What the log must say, then replay's arguments.
 # Patches are as tests/fuzz/patch.h says; `replay regions BASE` lists the regions.

@@ -93,3 +93,32 @@ def test_a_check_in_progress_and_a_damaged_block(lab, image):
     image.flip(at - 4)
     assert "damaged" in lab.refusal(image)
     lab.mount(image, "ro").unmount()
+
+
+def test_two_clients_of_an_nfs_server_keep_each_other_out(lab, guest):
+    """Each has a cache of its own, and they share no locks. The second has cached a free volume."""
+    script = """
+        mount -t tmpfs none "$mnt"
+        mke2fs -q -t ext4 -O mmp -E mmp_update_interval=1 "$mnt/image" 16M
+        export_over_nfs
+        here=127.0.0.1 apart=nosharecache,nocto,actimeo=600,local_lock=all
+        for client in first second; do
+            mkdir -p /run/$client/{nfs,mnt}
+            busybox mount -t nfs4 $here:/ /run/$client/nfs \
+                -o vers=4.1,addr=$here,clientaddr=$here,$apart
+        done
+        cat /run/second/nfs/image >/dev/null
+        "$BUILD/aiosfs" /run/first/nfs/image /run/first/mnt
+        refused second "$BUILD/aiosfs" /run/second/nfs/image /run/second/mnt
+        echo kept >/run/first/mnt/file
+        "$BUILD/aiosctl" umount /run/first/mnt
+        "$BUILD/aiosfs" /run/second/nfs/image /run/second/mnt
+        cp /run/second/mnt/file .
+        "$BUILD/aiosctl" umount /run/second/mnt
+        e2fsck -fn "$mnt/image"
+        umount /run/*/nfs
+        stop_nfs_server
+    """
+    guest.run(lab.image(), script)
+    assert "it is in use on" in guest.text("second")
+    assert guest.text("file") == "kept\n"

@@ -28,6 +28,7 @@ def rig(*arguments):
         (100, "--format ea_inode"),
         (100, "--format quota"),
         (50, "--format casefold"),
+        (50, "--format sealed"),
         (50, "--format mmp"),
         (200, "--log-device"),
     ],

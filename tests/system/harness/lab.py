@@ -36,6 +36,15 @@ class Lab:
     def image(self, size=64 * MIB, **how):
         return Image.make(self.new_path("image"), size, **how)
 
+    def image_with_journal(self, size=64 * MIB, block=4096, **how):
+        """Return a volume, and its external journal's image and loop device."""
+        journal = Image(self.new_path("journal"))
+        run("truncate", "-s", 8 * MIB, journal)
+        run("mke2fs", "-qF", "-O", "journal_dev", "-b", block, journal)
+        device = self.loop(journal)
+        image = self.image(size, block=block, mke2fs=["-J", f"device={device}"], **how)
+        return image, journal, device
+
     def unwritable_image(self):
         image = self.image()
         image.debugfs("feature shared_blocks", write=True)

@@ -173,6 +173,7 @@ void test_device_add_log_device(struct test_device *drive)
     log->backend = drive->device->backend;
     log->size_bytes = drive->device->size_bytes;
     log->has_volatile_cache = drive->device->has_volatile_cache;
+    log->is_image = drive->device->is_image;
     log->volume_device = drive->device;
 }
 
