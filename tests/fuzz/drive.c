@@ -6,10 +6,6 @@
 /* After the volume, as in a partition that is larger: the block layer does not guard this. */
 #define SLACK_BYTES MIB
 
-enum {
-    LOG_BLOCKS = 1024
-};
-
 static struct medium {
     const struct base *base;
     uint8_t *bytes;
@@ -62,8 +58,8 @@ static size_t place_in_journal_file(size_t offset)
     const struct base *base = loaded->base;
     size_t block_bytes = base->geometry.block_bytes;
     uint32_t position = offset / block_bytes;
-    return base_file_block(base, EXT2_JOURNAL_INO, position == 1 ? 0 : position) -
-           base->image.bytes + offset % block_bytes;
+    return base_file_block(base, EXT2_JOURNAL_INO, position - (position > 0)) - base->image.bytes +
+           offset % block_bytes;
 }
 
 static void start(struct lbio *request)
@@ -97,5 +93,5 @@ void drive_add_log_device(struct device *device)
     struct device *log = device->log_device = drive_open(device->sched, device->read_only);
     log->volume_device = device;
     log->max_request_bytes = loaded->base->geometry.block_bytes;
-    log->size_bytes = (uint64_t)LOG_BLOCKS * log->max_request_bytes;
+    log->size_bytes = (uint64_t)LOG_DEVICE_BLOCKS * log->max_request_bytes;
 }

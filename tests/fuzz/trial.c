@@ -9,6 +9,7 @@
 #include <semaphore.h>
 
 enum {
+    LOG_LENGTH_AT = 16,
     LOG_FIRST_AT = 20,
     LOG_START_AT = 28,
 };
@@ -22,23 +23,29 @@ struct runner {
     struct outcome outcome;
 };
 
-static void mark_log_dirty(const struct base *base)
+static void set_log_field(const struct base *base, uint32_t offset, uint32_t value)
 {
-    struct ext2_super_block *super = (void *)drive_edit(SUPERBLOCK_AT, SUPERBLOCK_BYTES);
-    super->s_feature_incompat |= EXT3_FEATURE_INCOMPAT_RECOVER;
     patch_apply(base, &(struct patch){.region = base_find_region(base, "log-super"),
-                                      .offset = LOG_START_AT,
+                                      .offset = offset,
                                       .width = 4,
-                                      .value = base->log_start});
+                                      .value = value});
 }
 
-static void make_log_external(const struct base *base)
+static void prepare_log(const struct base *base, unsigned options)
 {
-    ((struct ext2_super_block *)drive_edit(SUPERBLOCK_AT, SUPERBLOCK_BYTES))->s_journal_inum = 0;
-    patch_apply(base, &(struct patch){.region = base_find_region(base, "log-super"),
-                                      .offset = LOG_FIRST_AT,
-                                      .width = 4,
-                                      .value = 2});
+    struct ext2_super_block *super = (void *)drive_edit(SUPERBLOCK_AT, SUPERBLOCK_BYTES);
+    bool is_external = options & EXTERNAL_LOG;
+    if (is_external) {
+        struct ext2_super_block *logged =
+            (void *)drive_edit(base_find_region(base, "copy:super")->at, SUPERBLOCK_BYTES);
+        super->s_journal_inum = logged->s_journal_inum = 0;
+        set_log_field(base, LOG_LENGTH_AT, LOG_DEVICE_BLOCKS);
+        set_log_field(base, LOG_FIRST_AT, 2);
+    }
+    if (options & DIRTY_LOG) {
+        super->s_feature_incompat |= EXT3_FEATURE_INCOMPAT_RECOVER;
+        set_log_field(base, LOG_START_AT, base->log_start + is_external);
+    }
 }
 
 static struct outcome mount_and_use(const struct trial *trial)
@@ -98,10 +105,7 @@ struct outcome trial_run(const struct trial *trial)
 {
     hooks_next_trial();
     drive_load(trial->base);
-    if (trial->options & DIRTY_LOG)
-        mark_log_dirty(trial->base);
-    if (trial->options & EXTERNAL_LOG)
-        make_log_external(trial->base);
+    prepare_log(trial->base, trial->options);
     for (size_t i = 0; i < trial->patch_count; i++)
         patch_apply(trial->base, &trial->patches[i]);
 
