@@ -213,11 +213,13 @@ option_sources = files(
 )
 fuse_sources = files(
   'cmd/aiosfs/access.c',
-  'cmd/aiosfs/auto_unmount.c',
   'cmd/aiosfs/daemon.c',
-  'cmd/aiosfs/kernel_pages.c',
   'cmd/aiosfs/main.c',
   'cmd/aiosfs/watch.c',
+  'src/broker/client.c',
+  'src/broker/jobs.c',
+  'src/broker/message.c',
+  'src/broker/requests.c',
   'src/fuse/attribute_cache.c',
   'src/fuse/attribute_handlers.c',
   'src/fuse/file_handlers.c',
@@ -255,10 +257,24 @@ core = declare_dependency(
 fuse = dependency('fuse3', version: '>= 3.14', include_type: 'system')
 mount = dependency('mount', include_type: 'system')
 options = static_library('options', option_sources, dependencies: [core, fuse])
+confine_libraries = [
+  dependency('libcap', include_type: 'system'),
+  dependency('libseccomp', version: '>= 2.5', include_type: 'system'),
+]
+confine = declare_dependency(
+  dependencies: confine_libraries,
+  link_with: static_library(
+    'confine',
+    'src/confine/confine.c',
+    'src/confine/sanitizers.c',
+    'src/confine/system_calls.c',
+    dependencies: [core, confine_libraries],
+  ),
+)
 daemon = executable(
   'aiosfs',
   fuse_sources,
-  dependencies: [core, fuse, mount],
+  dependencies: [confine, core, fuse, mount],
   link_with: options,
   install: true,
 )
@@ -272,7 +288,7 @@ executable(
   'cmd/aiosctl/remount.c',
   'cmd/aiosctl/stats.c',
   'cmd/aiosctl/umount.c',
-  dependencies: [core, fuse, mount],
+  dependencies: [confine, core, fuse, mount],
   link_with: options,
   install: true,
 )

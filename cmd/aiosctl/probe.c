@@ -3,6 +3,7 @@
 #include "base/report.h"
 #include "base/sysfs.h"
 #include "commands.h"
+#include "confine/confine.h"
 #include "options/options.h"
 #include "source/locate.h"
 
@@ -17,18 +18,41 @@ struct finding {
     struct device *device;
     struct fs_verdict verdict;
     struct fs_inspection inspection;
+    /* These are looked up before the process is confined. */
+    int uring_switch;          /* its first character, or EOF */
+    char ng_sibling[PATH_MAX]; /* empty without one */
 };
 
-static int look(void *argument)
+static int open_volume(void *argument)
 {
     struct finding *finding = argument;
     int err = source_open(finding->sched, finding->options.source, &finding->options.device,
                           &finding->device);
     if (!err)
         err = fs_probe_with_journal(finding->device, &finding->options.device, &finding->verdict);
-    if (!err && !finding->device->is_in_use)
-        err = fs_inspect(finding->device, &finding->verdict, &finding->inspection);
     return err;
+}
+
+static int inspect_volume(void *argument)
+{
+    struct finding *finding = argument;
+    return fs_inspect(finding->device, &finding->verdict, &finding->inspection);
+}
+
+static int look(struct finding *finding)
+{
+    int err = sched_call(finding->sched, 0, open_volume, finding);
+    if (err)
+        return err;
+    FILE *file = fopen(URING_SWITCH, "re");
+    finding->uring_switch = file ? fgetc(file) : EOF;
+    if (file)
+        fclose(file);
+    if (!sysfs_ng_sibling(finding->device->claim_fds[0], finding->ng_sibling))
+        *finding->ng_sibling = '\0';
+    if (finding->options.confines)
+        confine(finding->device);
+    return finding->device->is_in_use ? 0 : sched_call(finding->sched, 0, inspect_volume, finding);
 }
 
 static const char *kind_of(const struct fs_verdict *verdict)
@@ -102,13 +126,12 @@ static const char ALLOW_IO_URING[] = "allow io_uring: sysctl kernel.io_uring_dis
 static void describe_backend(struct report *report, const struct finding *finding)
 {
     const struct device *device = finding->device;
-    char node[PATH_MAX];
     char step[2 * PATH_MAX + 256] = "";
     if (finding->sched->ring_error)
         snprintf(step, sizeof(step), "%s", ALLOW_IO_URING);
-    else if (device->lacks_passthrough_rights && sysfs_ng_sibling(device->claim_fds[0], node))
+    else if (device->lacks_passthrough_rights && *finding->ng_sibling)
         snprintf(step, sizeof(step), "for passthrough, run as root or setfacl -m u:%u:rw %s",
-                 getuid(), node);
+                 getuid(), finding->ng_sibling);
     report_string(report, "backend", device->backend->name);
     report_string(report, "why_no_passthrough",
                   device->why_no_passthrough ? device->why_no_passthrough : "");
@@ -117,10 +140,7 @@ static void describe_backend(struct report *report, const struct finding *findin
 
 static void describe_transport(struct report *report, const struct finding *finding)
 {
-    FILE *file = fopen(URING_SWITCH, "re");
-    int setting = file ? fgetc(file) : EOF;
-    if (file)
-        fclose(file);
+    int setting = finding->uring_switch;
     const char *step = "";
     if (finding->sched->ring_error)
         step = ALLOW_IO_URING;
@@ -139,7 +159,7 @@ static int look_and_report(struct finding *finding, bool as_json)
     int err = sched_start(&finding->options.sched, &finding->sched);
     if (err)
         return err;
-    err = sched_call(finding->sched, 0, look, finding);
+    err = look(finding);
     if (!err) {
         struct report report = report_begin(stdout, as_json);
         describe_volume(&report, finding);

@@ -34,7 +34,6 @@ int open_and_settle_access(struct sched *sched, struct options *options, struct 
         err = fs_probe_with_journal(*device, &options->device, verdict);
     if (err)
         return err;
-    stored_options_apply((*device)->path, verdict, &options->fs);
     ext4_options_apply(&options->ext4, &options->fs);
     return settle_access(options, verdict, *device);
 }

@@ -4,6 +4,6 @@
 
 #include "options/options.h"
 
-/* Completes `options->fs` from the superblock. The device may be set even on failure. */
+/* It reads only what finding the volume takes. The device may be set even on failure. */
 int open_and_settle_access(struct sched *sched, struct options *options, struct device **device,
                            struct fs_verdict *verdict);

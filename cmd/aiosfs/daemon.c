@@ -1,6 +1,7 @@
 #include "daemon.h"
 
 #include "base/log.h"
+#include "broker/broker.h"
 
 #include <fcntl.h>
 #include <signal.h>
@@ -28,18 +29,15 @@ int daemon_fork(void)
     _exit(has_exited && WEXITSTATUS(status) ? WEXITSTATUS(status) : EXIT_MOUNT_FAILED);
 }
 
-void daemon_ready(int ready_fd)
+void daemon_ready(int ready_fd, int null_fd)
 {
     if (ready_fd < 0)
         return;
     if (chdir("/") != 0)
         log_line("cannot leave the working directory: %s", strerror(errno));
-    log_to_syslog();
-    int null_fd = open("/dev/null", O_RDWR);
+    log_to_sink(broker_syslog);
     for (int fd = STDIN_FILENO; null_fd >= 0 && fd <= STDERR_FILENO; fd++)
         dup2(null_fd, fd);
-    if (null_fd > STDERR_FILENO)
-        close(null_fd);
     if (write(ready_fd, "", 1) != 1)
         log_line("mounted, though the command that asked for it is gone");
     close(ready_fd);

@@ -8,8 +8,8 @@
  * has ended, with its status. The child gets the descriptor for that call, or a negative errno.
  */
 int daemon_fork(void);
-/* `ready_fd` is -1 in the foreground. */
-void daemon_ready(int ready_fd);
+/* `ready_fd` is -1 in the foreground. `null_fd` is /dev/null, or -1. */
+void daemon_ready(int ready_fd, int null_fd);
 
 /* Fails if the file exists. Gives its absolute path, to free(). */
 int daemon_create_lock_file(const char *path, char **resolved);

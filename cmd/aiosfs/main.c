@@ -1,20 +1,32 @@
 /* aiosfs: mounts a volume, serves it, and leaves it clean. */
 #include "access.h"
-#include "auto_unmount.h"
 #include "base/log.h"
 #include "daemon.h"
 #include "watch.h"
 
+#include <bsd/unistd.h>
 #include <fcntl.h>
-#include <unistd.h>
+
+struct opening {
+    struct server *server;
+    struct fs_verdict verdict;
+};
 
 static int open_device(void *argument)
 {
-    struct server *server = argument;
-    struct fs_verdict verdict;
-    int err = open_and_settle_access(server->sched, server->options, &server->device, &verdict);
-    server->stores_whole_seconds = !err && verdict.geometry.wanted_extra_bytes == 0;
-    return err;
+    struct opening *opening = argument;
+    struct server *server = opening->server;
+    return open_and_settle_access(server->sched, server->options, &server->device,
+                                  &opening->verdict);
+}
+
+/* The command line goes over the superblock. */
+static void take_volume_defaults(struct server *server, const struct fs_verdict *verdict)
+{
+    struct options *options = server->options;
+    stored_options_apply(server->device->path, verdict, &options->fs);
+    ext4_options_apply(&options->ext4, &options->fs);
+    server->stores_whole_seconds = verdict->geometry.wanted_extra_bytes == 0;
 }
 
 static int mount_volume(void *argument)
@@ -39,33 +51,41 @@ static int unmount_volume(void *argument)
 }
 
 /* All that can refuse comes before the first write to the source. */
-static int serve(struct server *server, int ready_fd)
+static int start_serving(struct server *server)
 {
-    const struct options *options = server->options;
-    int unmounter_fd = options->auto_unmount ? auto_unmount_start(options->mountpoint) : -1;
-    if (options->auto_unmount && unmounter_fd < 0)
-        return unmounter_fd;
-    int signal_fd = daemon_catch_signals();
-    int err = signal_fd < 0 ? signal_fd : sched_start(&options->sched, &server->sched);
-    if (err)
-        return err;
-    err = sched_call(server->sched, 0, open_device, server);
+    struct opening opening = {.server = server};
+    int err = sched_call(server->sched, 0, open_device, &opening);
     if (!err)
         err = server_mount(server);
-    if (!err) {
-        auto_unmount_arm(unmounter_fd, server->mount);
-        err = sched_call(server->sched, 0, mount_volume, server);
-    }
+    if (err)
+        return err;
+    if (server->options->confines)
+        server->confinement = confine(server->device);
+    take_volume_defaults(server, &opening.verdict);
+    err = server_shake_hands(server);
+    return err ? err : sched_call(server->sched, 0, mount_volume, server);
+}
+
+static int serve(struct server *server, int ready_fd)
+{
+    int signal_fd = daemon_catch_signals();
+    int err = signal_fd < 0 ? signal_fd : sched_start(&server->options->sched, &server->sched);
+    if (err)
+        return err;
+    int null_fd = open("/dev/null", O_RDWR | O_CLOEXEC);
+    err = start_serving(server);
     if (!err) {
         server_start(server);
-        daemon_ready(ready_fd);
+        daemon_ready(ready_fd, null_fd);
         watch_until_end(server, signal_fd);
         server_stop(server);
         err = sched_call(server->sched, 0, unmount_volume, server);
-        publisher_destroy(server->publisher);
     }
+    if (server->publisher)
+        publisher_destroy(server->publisher);
     if (server->device)
         source_close(server->device);
+    close(null_fd);
     close(signal_fd);
     return err;
 }
@@ -77,10 +97,12 @@ static int serve_with_lock_file(struct server *server, int ready_fd)
     int err = options->has_oom_score ? daemon_set_oom_score(options->oom_score) : 0;
     if (!err && options->lock_path)
         err = daemon_create_lock_file(options->lock_path, &lock_path);
-    if (!err)
-        err = serve(server, ready_fd);
-    if (lock_path)
+    if (!err && (err = broker_start(options, lock_path, ready_fd)) && lock_path)
         unlink(lock_path);
+    if (!err) {
+        err = serve(server, ready_fd);
+        broker_remove_lock_file();
+    }
     free(lock_path);
     if (server->sched) {
         server_finish_unmount(server, err);
@@ -102,6 +124,7 @@ static void fill_standard_descriptors(void)
 int main(int argc, char **argv)
 {
     fill_standard_descriptors();
+    setproctitle_init(argc, argv, environ);
     struct options options;
     int exit_code;
     if (options_parse(argc, argv, &options, &exit_code)) {
@@ -114,6 +137,7 @@ int main(int argc, char **argv)
                             : EXIT_MOUNT_FAILED;
         }
         server_destroy(&server);
+        broker_stop();
     }
     options_free(&options);
     return exit_code;

@@ -1,7 +1,6 @@
 #include "watch.h"
 
 #include "base/log.h"
-#include "kernel_pages.h"
 
 #include <poll.h>
 #include <signal.h>
@@ -16,7 +15,8 @@ struct watch {
     struct server *server;
     bool is_asked_to_stop;
     bool may_stop;
-    struct page_collector collector;
+    /* Mapped pages, and all writes under writeback_cache, may still be in the kernel. */
+    int collector_fd; /* of the broker's job that asks for them; else negative */
 };
 
 static void announce_wait_for_files(struct server *server)
@@ -32,8 +32,16 @@ static void begin_to_stop(struct watch *watch)
     watch->is_asked_to_stop = true;
     if (!fs_client_may_hold_writes(watch->server->fs))
         return;
-    watch->collector = kernel_pages_collect(watch->server);
-    if (watch->collector.done_fd < 0)
+    watch->collector_fd = broker_start_job(JOB_COLLECT_PAGES, -1);
+    if (watch->collector_fd < 0)
+        announce_wait_for_files(watch->server);
+}
+
+static void end_collecting(struct watch *watch)
+{
+    watch->may_stop = broker_await_job(watch->collector_fd) == 0;
+    watch->collector_fd = -1;
+    if (!watch->may_stop)
         announce_wait_for_files(watch->server);
 }
 
@@ -54,13 +62,13 @@ void watch_until_end(struct server *server, int signal_fd)
 {
     struct watch watch = {
         .server = server,
-        .collector.done_fd = -1,
+        .collector_fd = -1,
     };
     while (!watch.may_stop) {
         struct pollfd events[] = {{server->ended_fd, POLLIN, 0},
                                   {signal_fd, POLLIN, 0},
                                   {server->mount_table_fd, POLLPRI, 0},
-                                  {watch.collector.done_fd, POLLIN, 0},
+                                  {watch.collector_fd, POLLIN, 0},
                                   {server->pruner.wanted_fd, POLLIN, 0}};
         int pruner_ms = pruner_step(server);
         poll(events, ARRAY_LEN(events),
@@ -73,9 +81,9 @@ void watch_until_end(struct server *server, int signal_fd)
             remount_follow(server);
             reconfigure_follow_flags(server);
         }
-        if (events[3].revents && !(watch.may_stop = kernel_pages_were_collected(&watch.collector)))
-            announce_wait_for_files(server);
-        watch.may_stop |= watch.is_asked_to_stop && watch.collector.done_fd < 0 &&
+        if (events[3].revents)
+            end_collecting(&watch);
+        watch.may_stop |= watch.is_asked_to_stop && watch.collector_fd < 0 &&
                           !fs_client_may_hold_writes(server->fs);
     }
 }

@@ -2,38 +2,38 @@
 
 #include <stdarg.h>
 #include <stdio.h>
-#include <syslog.h>
 
 enum {
     LINES_PER_WINDOW = 20,
     WINDOW_S = 5,
 };
 
-static atomic_bool use_syslog;
+static void (*_Atomic log_sink)(const char *line);
 static FILE *log_file;
+
+void log_make_printable(char *line)
+{
+    for (char *at = line; *at; at++)
+        memset(at, '?', control_length(at));
+}
 
 void log_line(const char *format, ...)
 {
-    char line[1024];
+    char line[LOG_LINE_BYTES];
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(line, sizeof(line), format, arguments);
     va_end(arguments);
-
-    /* Paths may hold anything, and must not forge a line or drive a terminal. */
-    for (char *at = line; *at; at++)
-        memset(at, '?', control_length(at));
-
-    if (use_syslog && !log_file)
-        syslog(LOG_WARNING, "%s", line);
+    log_make_printable(line);
+    if (log_sink && !log_file)
+        log_sink(line);
     else
         fprintf(log_file ? log_file : stderr, "%s: %s\n", program_invocation_short_name, line);
 }
 
-void log_to_syslog(void)
+void log_to_sink(void (*sink)(const char *line))
 {
-    openlog("aiosfs", LOG_PID, LOG_DAEMON);
-    use_syslog = true;
+    log_sink = sink;
 }
 
 int log_to_file(const char *path)

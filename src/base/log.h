@@ -3,9 +3,15 @@
 
 #include "base/util.h"
 
+enum {
+    LOG_LINE_BYTES = 1024
+};
+
 void log_line(const char *format, ...) PRINTF_LIKE(1);
-/* Has no effect after log_to_file(). */
-void log_to_syslog(void);
+/* Paths may hold anything, and must not forge a line or drive a terminal. */
+void log_make_printable(char *line);
+/* In the place of stderr. Has no effect after log_to_file(). */
+void log_to_sink(void (*sink)(const char *line));
 /* Appends to that file from now on. Call it before any thread exists. */
 int log_to_file(const char *path);
 

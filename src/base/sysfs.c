@@ -4,19 +4,24 @@
 #include <glob.h>
 #include <stdio.h>
 #include <sys/sysmacros.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
-static bool read_line(const char *path, char *line, size_t capacity)
+static bool read_open_line(int fd, char *line, size_t capacity)
 {
-    int fd = open(path, O_RDONLY | O_CLOEXEC);
-    if (fd < 0)
-        return false;
-    ssize_t length = read(fd, line, capacity - 1);
-    close(fd);
+    ssize_t length = preadv(fd, &(struct iovec){line, capacity - 1}, 1, 0);
     if (length <= 0)
         return false;
     line[line[length - 1] == '\n' ? length - 1 : length] = '\0';
     return true;
+}
+
+static bool read_line(const char *path, char *line, size_t capacity)
+{
+    int fd = open(path, O_RDONLY | O_CLOEXEC);
+    bool is_read = read_open_line(fd, line, capacity);
+    close(fd);
+    return is_read;
 }
 
 static void block_path(int block_fd, const char *folder, const char *name, char *path)
@@ -66,6 +71,25 @@ static const char *queue_folder(int block_fd)
     return sysfs_is_partition(block_fd) ? "../queue/" : "queue/";
 }
 
+int sysfs_queue_open(int block_fd, const char *name)
+{
+    char path[PATH_MAX];
+    block_path(block_fd, queue_folder(block_fd), name, path);
+    return open(path, O_RDONLY | O_CLOEXEC);
+}
+
+uint64_t sysfs_setting_number(int setting_fd, uint64_t fallback)
+{
+    char line[32];
+    return read_open_line(setting_fd, line, sizeof(line)) ? strtoull(line, NULL, 10) : fallback;
+}
+
+bool sysfs_setting_says(int setting_fd, const char *text, bool fallback)
+{
+    char line[32];
+    return read_open_line(setting_fd, line, sizeof(line)) ? strcmp(line, text) == 0 : fallback;
+}
+
 uint64_t sysfs_queue_number(int block_fd, const char *name, uint64_t fallback)
 {
     uint64_t value;
@@ -74,10 +98,10 @@ uint64_t sysfs_queue_number(int block_fd, const char *name, uint64_t fallback)
 
 bool sysfs_queue_says(int block_fd, const char *name, const char *text, bool fallback)
 {
-    char path[PATH_MAX];
-    char line[32];
-    block_path(block_fd, queue_folder(block_fd), name, path);
-    return read_line(path, line, sizeof(line)) ? strcmp(line, text) == 0 : fallback;
+    int fd = sysfs_queue_open(block_fd, name);
+    bool says = sysfs_setting_says(fd, text, fallback);
+    close(fd);
+    return says;
 }
 
 static const char *whole_disk(int block_fd)

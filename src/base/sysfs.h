@@ -17,6 +17,11 @@ uint64_t sysfs_queue_number(int block_fd, const char *name, uint64_t fallback);
 /* Whether such a setting reads `text`, or `fallback`. */
 bool sysfs_queue_says(int block_fd, const char *name, const char *text, bool fallback);
 
+/* For a setting that is read again and again, by a process that can open nothing by then. */
+int sysfs_queue_open(int block_fd, const char *name);
+uint64_t sysfs_setting_number(int setting_fd, uint64_t fallback);
+bool sysfs_setting_says(int setting_fd, const char *text, bool fallback);
+
 /* Of a FUSE mount, by its st_dev. It takes root, and does nothing otherwise. */
 void sysfs_set_readahead(dev_t mount, bool is_fuseblk, unsigned kib);
 

@@ -7,16 +7,7 @@ enum {
 
 static bool has_group(const struct caller *caller, gid_t gid)
 {
-    int count = fuse_req_getgroups(caller->context, 0, NULL);
-    if (count <= 0)
-        return false;
-    gid_t *groups = must_zalloc(count * sizeof(*groups));
-    int listed = fuse_req_getgroups(caller->context, count, groups);
-    bool found = false;
-    for (int i = 0; i < count && i < listed; i++)
-        found |= groups[i] == gid;
-    free(groups);
-    return found;
+    return broker_thread_has_group(fuse_req_ctx(caller->context)->pid, gid);
 }
 
 static ssize_t peek(const struct caller *caller, struct inode *inode, uint64_t offset, void *buffer,

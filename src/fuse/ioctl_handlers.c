@@ -107,7 +107,7 @@ static void handle_control(fuse_req_t req, unsigned command)
 static void issue_ticket(fuse_req_t req, struct fs_file *file)
 {
     struct lane_ticket ticket;
-    int err = publisher_issue(server_of(req)->publisher, file, &ticket);
+    int err = publisher_issue(server_of(req)->publisher, fs_of(req), file, &ticket);
     reply_filled(req, err, &ticket, sizeof(ticket));
 }
 

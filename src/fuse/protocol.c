@@ -36,7 +36,7 @@ static void note_offer(struct server *server, const struct fuse_init_in *offer)
 {
     uint64_t wanted = FLAGS_TO_ADD;
     if (server->options->transport != TRANSPORT_DEV && !server->sched->ring_error &&
-        ring_transport_is_possible(server->options->sched.workers))
+        ring_transport_is_possible(server))
         wanted |= FLAG_OVER_IO_URING;
     uint64_t offered = join_halves(offer->flags, offer->flags & FUSE_INIT_EXT ? offer->flags2 : 0);
     server->added_flags = wanted & offered;

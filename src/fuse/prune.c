@@ -2,11 +2,9 @@
 #include "base/log.h"
 #include "fuse/server.h"
 
-#include <fcntl.h>
 #include <linux/fuse.h>
+#include <poll.h>
 #include <sys/eventfd.h>
-#include <sys/mount.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 /* From Linux 6.18, which is newer than Debian 12's headers. */
@@ -52,39 +50,20 @@ static bool prune_next_part(struct server *server)
     return is_known;
 }
 
-/*
- * A remount that changes nothing drops every unused name. Invalidating names one by one would take
- * no privilege, but it detaches whatever is mounted on them.
- */
-_Noreturn static void shrink_by_remount(const struct server *server)
-{
-    /* The remount waits for us, so this must not keep the connection open if we are killed. */
-    closefrom(0);
-    int root_fd = open(server->options->mountpoint, O_PATH);
-    bool is_ours = root_fd >= 0 && mount_identify(root_fd, "").volume == server->mount.volume;
-    int context_fd = is_ours ? fspick(root_fd, "", FSPICK_EMPTY_PATH) : -1;
-    _exit(context_fd < 0 || fsconfig(context_fd, FSCONFIG_CMD_RECONFIGURE, NULL, NULL, 0) != 0);
-}
-
 static void step_without_prune(struct server *server)
 {
     struct pruner *pruner = &server->pruner;
-    if (pruner->parts_tried % FS_INODE_PARTS != 0 || pruner->shrinker != 0)
-        return;
-    pid_t child = fork();
-    if (child == 0)
-        shrink_by_remount(server);
-    pruner->shrinker = child < 0 ? 0 : child;
+    if (pruner->parts_tried % FS_INODE_PARTS == 0 && pruner->job_fd < 0)
+        pruner->job_fd = broker_start_job(JOB_DROP_UNUSED_NAMES, server->fuse_fd);
 }
 
-static void reap_shrinker(struct server *server)
+static void finish_job(struct server *server)
 {
     struct pruner *pruner = &server->pruner;
-    int status = 0;
-    if (pruner->shrinker == 0 || waitpid(pruner->shrinker, &status, WNOHANG) == 0)
+    if (poll(&(struct pollfd){pruner->job_fd, POLLIN, 0}, 1, 0) <= 0)
         return;
-    pruner->shrinker = 0;
-    pruner->has_given_up = status != 0;
+    pruner->has_given_up = broker_await_job(pruner->job_fd) != 0;
+    pruner->job_fd = -1;
     if (pruner->has_given_up)
         log_line("%s: the kernel caches more inodes than cache_size allows for, and before Linux "
                  "6.18 only root can ask it to forget them",
@@ -95,10 +74,10 @@ int pruner_step(struct server *server)
 {
     struct pruner *pruner = &server->pruner;
     eventfd_read(pruner->wanted_fd, &(eventfd_t){0});
-    reap_shrinker(server);
+    finish_job(server);
     if (!pruner->is_wanted || pruner->has_given_up)
         return -1;
-    if (!fs_has_too_many_inodes(server->fs) && pruner->shrinker == 0) {
+    if (!fs_has_too_many_inodes(server->fs) && pruner->job_fd < 0) {
         pruner->parts_tried = 0;
         pruner->is_wanted = false;
         return -1;

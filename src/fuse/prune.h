@@ -8,8 +8,6 @@
 
 #include "base/util.h"
 
-#include <sys/types.h>
-
 struct server;
 
 struct pruner {
@@ -19,7 +17,7 @@ struct pruner {
     unsigned parts_tried; /* since the inodes were last within their limit */
     uint64_t next_step_ns;
     bool kernel_lacks_prune;
-    pid_t shrinker; /* a child that is at work, or 0 */
+    int job_fd; /* of the broker's job that is at work; else negative */
     bool has_given_up;
 };
 

@@ -1,19 +1,10 @@
 #include "fuse/server.h"
 
-#include <fcntl.h>
-#include <sys/mount.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 /* The kernel refuses ro while a change is on its way, even one that we are about to turn down. */
 #define UNDO_PATIENCE_NS (5 * NS_PER_S)
 #define UNDO_PAUSE_US 10000
-
-enum shown_access {
-    NOT_SHOWN,
-    SHOWN_READ_ONLY,
-    SHOWN_WRITABLE,
-};
 
 void remount_init(struct remount *remount, bool is_read_only)
 {
@@ -21,19 +12,9 @@ void remount_init(struct remount *remount, bool is_read_only)
     remount->was_shown_read_only = is_read_only;
 }
 
-static bool note_access(struct libmnt_fs *mount, void *access)
-{
-    const char *options = mnt_fs_get_fs_options(mount);
-    bool is_writable = options && mnt_optstr_get_option(options, "rw", NULL, NULL) == 0;
-    *(enum shown_access *)access = is_writable ? SHOWN_WRITABLE : SHOWN_READ_ONLY;
-    return true;
-}
-
 static enum shown_access shown_access(const struct server *server)
 {
-    enum shown_access access = NOT_SHOWN;
-    if (server->mount.volume)
-        mount_table_search(OWN_MOUNT_TABLE, server->mount.volume, note_access, &access);
+    enum shown_access access = mount_shown_access(server->mount.volume);
     /* After an unmount, another volume may have our number. */
     return server_is_connected(server) ? access : NOT_SHOWN;
 }
@@ -96,38 +77,9 @@ struct reason remount_outcome(struct server *server)
     return refusal;
 }
 
-/* In the child, which ends with 0 or an errno if this mount leads to the volume. */
-static bool set_read_only_through(struct libmnt_fs *mount, void *context)
-{
-    const struct server *server = context;
-    int root = open(mnt_fs_get_target(mount), O_PATH | O_NOFOLLOW);
-    if (root < 0)
-        return false;
-    if (mount_identify(root, "").volume != server->mount.volume || !server_is_connected(server)) {
-        close(root);
-        return false;
-    }
-    /* It must keep neither the connection nor the source open if we are killed. */
-    dup2(root, STDIN_FILENO);
-    closefrom(STDOUT_FILENO);
-    int volume = fspick(STDIN_FILENO, "", FSPICK_EMPTY_PATH);
-    bool is_set = volume >= 0 && fsconfig(volume, FSCONFIG_SET_FLAG, "ro", NULL, 0) == 0 &&
-                  fsconfig(volume, FSCONFIG_CMD_RECONFIGURE, NULL, NULL, 0) == 0;
-    _exit(is_set ? 0 : errno);
-}
-
-/* From a child: the kernel may send us a request for it, and a killed daemon must not wait for one.
- */
 static int set_read_only(struct server *server)
 {
-    pid_t child = fork();
-    if (child == 0) {
-        mount_table_search(OWN_MOUNT_TABLE, server->mount.volume, set_read_only_through, server);
-        _exit(ENOENT);
-    }
-    int status = 0;
-    bool has_run = child > 0 && waitpid(child, &status, 0) == child && WIFEXITED(status);
-    return has_run ? -WEXITSTATUS(status) : -ECHILD;
+    return broker_await_job(broker_start_job(JOB_SET_READ_ONLY, server->fuse_fd));
 }
 
 /* So that the mount table tells the truth. False if we have no right to. */

@@ -3,7 +3,6 @@
 #include "base/counters.h"
 #include "base/log.h"
 #include "base/sanitizers.h"
-#include "base/sysfs.h"
 #include "fuse/handlers.h"
 #include "options/control.h"
 #include "source/claim.h"
@@ -21,7 +20,6 @@
  */
 #define REQUEST_SHARE 8
 #define LEAST_REQUEST_BYTES (4 * MIB)
-#define KERNEL_READAHEAD_KIB 1024
 #define INITIAL_USER_NAMESPACE_INODE 0xeffffffdU
 
 /* While mounting, libfuse's complaint is held back, to become part of our one line. */
@@ -86,7 +84,8 @@ int server_create(struct server *server, struct options *options)
                               .ended_fd = -1,
                               .mount_table_fd = -1,
                               .outcome_fd = -1,
-                              .pruner.wanted_fd = -1};
+                              .pruner = {.wanted_fd = -1, .job_fd = -1},
+                              .ring_queues = ring_transport_count_queues()};
     pthread_mutex_init(&server->vacancies.mutex, NULL);
     fuse_set_log_func(on_libfuse_log);
     int err = make_session(server, NULL);
@@ -129,6 +128,22 @@ static int connect_endpoint(struct endpoint *endpoint)
                : fuse_session_custom_io(endpoint->session, &PROTOCOL_IO, endpoint->fuse_fd);
 }
 
+static int cannot_start(int err)
+{
+    return log_failure(err, "cannot start FUSE: %s %s", strerror(-err), complaint);
+}
+
+static int connect_endpoints(struct server *server)
+{
+    int err = 0;
+    for (unsigned i = 0; !err && i < server->options->sched.workers; i++) {
+        server->endpoints[i] =
+            (struct endpoint){.server = server, .worker = &server->sched->workers[i]};
+        err = connect_endpoint(&server->endpoints[i]);
+    }
+    return err ? cannot_start(err) : 0;
+}
+
 /* The kernel queued INIT as it mounted, so this read does not block. */
 static int shake_hands(void *argument)
 {
@@ -137,19 +152,12 @@ static int shake_hands(void *argument)
     uint8_t *message = must_alloc(capacity);
     ssize_t bytes = read(server->fuse_fd, message, capacity);
     int err = bytes < 0 ? -errno : 0;
-    for (unsigned i = 0; !err && i < server->options->sched.workers; i++) {
-        struct endpoint *endpoint = &server->endpoints[i];
-        *endpoint = (struct endpoint){.server = server, .worker = &server->sched->workers[i]};
-        err = connect_endpoint(endpoint);
-        if (!err)
-            server_dispatch(endpoint, message, bytes, NULL);
-    }
+    for (unsigned i = 0; !err && i < server->options->sched.workers; i++)
+        server_dispatch(&server->endpoints[i], message, bytes, NULL);
     free(message);
     if (!err && fuse_session_exited(server->session))
         err = -EPROTO;
-    if (err)
-        return log_failure(err, "cannot start FUSE: %s %s", strerror(-err), complaint);
-    return 0;
+    return err ? cannot_start(err) : 0;
 }
 
 /* Only such a mount makes umount wait for us. It takes real root, and is named for its device. */
@@ -201,6 +209,19 @@ static int mount_session(struct server *server)
                        mountpoint, *complaint ? complaint : "fusermount3 refused");
 }
 
+static void create_publisher(struct server *server, struct source_access others)
+{
+    const struct options *options = server->options;
+    struct lane_config config = {
+        .mode = options->lane,
+        .cache = options->fs.cache,
+        .preload = options->fs.preload,
+        .others = others,
+        .mount_device = server->mount.volume,
+    };
+    server->publisher = publisher_create(server->device, &config);
+}
+
 int server_mount(struct server *server)
 {
     const char *mountpoint = server->options->mountpoint;
@@ -217,11 +238,11 @@ int server_mount(struct server *server)
      * This also holds our mount namespace. Were we killed as its last process, its unmount would
      * otherwise come before our descriptors close, and wait for ever for our reply.
      */
-    server->mount_table_fd = open(OWN_MOUNT_TABLE, O_RDONLY | O_CLOEXEC);
+    server->mount_table_fd = mount_table_keep_open();
     server->outcome_fd = memfd_create("aiosfs-outcome", MFD_CLOEXEC);
-    server->source_access = segments_find_access(server->device);
+    struct source_access others = segments_find_access(server->device);
     if (!options_admit_others(server->options))
-        server->source_access.readers = 0;
+        others.readers = 0;
     err = mount_session(server);
     if (err)
         return err;
@@ -230,9 +251,14 @@ int server_mount(struct server *server)
 
     server->fuse_fd = fuse_session_fd(server->session);
     err = mount_flags_set(server->options, &server->mount);
-    if (err)
-        return err;
-    err = sched_call(server->sched, 0, shake_hands, server);
+    broker_adopt_mount(server->mount, server->is_fuseblk, server->device);
+    create_publisher(server, others);
+    return err ? err : connect_endpoints(server);
+}
+
+int server_shake_hands(struct server *server)
+{
+    int err = sched_call(server->sched, 0, shake_hands, server);
     if (err)
         return err;
     if (server->options->transport == TRANSPORT_URING && !server->uses_ring)
@@ -240,8 +266,8 @@ int server_mount(struct server *server)
             -EOPNOTSUPP, "this kernel does not offer FUSE over io_uring; it needs Linux 6.14 with "
                          "fuse.enable_uring=Y and io_uring allowed, or leave out transport=uring");
     /* Only now, since INIT can only lower it. */
-    if (server->may_widen_readahead && server->mount.volume)
-        sysfs_set_readahead(server->mount.volume, server->is_fuseblk, KERNEL_READAHEAD_KIB);
+    if (server->may_widen_readahead)
+        broker_widen_readahead();
     fcntl(server->fuse_fd, F_SETFL, fcntl(server->fuse_fd, F_GETFL) | O_NONBLOCK);
     return 0;
 }
@@ -255,25 +281,11 @@ static int open_endpoint(void *argument)
     return 0;
 }
 
-static void start_publisher(struct server *server)
-{
-    const struct options *options = server->options;
-    struct lane_config config = {
-        .mode = options->lane,
-        .cache = options->fs.cache,
-        .preload = options->fs.preload,
-        .others = server->source_access,
-        .mount_device = server->mount.volume,
-    };
-    server->publisher = publisher_create(server->fs, server->device, &config);
-}
-
 void server_start(struct server *server)
 {
     is_serving = true;
     remount_init(&server->remount, server->device->read_only);
     reconfigure_init(server);
-    start_publisher(server);
     /* Backwards, since each listener may call on the next for help. */
     for (unsigned i = server->options->sched.workers; i-- > 0;)
         sched_call(server->sched, i, open_endpoint, &server->endpoints[i]);
@@ -324,7 +336,7 @@ static void leave_mount(struct server *server)
             fuse_session_destroy(server->endpoints[i].session);
     close(server->fuse_fd);
     abandoned_session = server->session;
-    int err = is_mounted ? mount_detach(server->mount, server->options->mountpoint) : 0;
+    int err = is_mounted ? broker_await_job(broker_start_job(JOB_DETACH, -1)) : 0;
     if (err)
         log_line("%s: leaving its dead mount in place, since %s; unmount it yourself",
                  server->options->source,
@@ -344,7 +356,7 @@ void server_destroy(struct server *server)
     free(server->endpoints);
     owner_guard_destroy(&server->owner_guard);
     int fds[] = {server->ended_fd, server->mount_table_fd, server->outcome_fd,
-                 server->pruner.wanted_fd};
+                 server->pruner.wanted_fd, server->pruner.job_fd};
     for (size_t i = 0; i < ARRAY_LEN(fds); i++)
         if (fds[i] >= 0)
             close(fds[i]);

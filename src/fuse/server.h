@@ -4,6 +4,8 @@
  */
 #pragma once
 
+#include "broker/broker.h"
+#include "confine/confine.h"
 #include "format/ext4.h"
 #include "fuse/peek.h"
 #include "fuse/prune.h"
@@ -39,13 +41,14 @@ struct server {
     struct device *device;
     struct fs *fs;
     struct publisher *publisher;
-    struct source_access source_access; /* of the source, as found before the mount */
-    struct fuse_session *session;       /* that made the mount */
+    struct fuse_session *session; /* that made the mount */
     int fuse_fd;
     int ended_fd;         /* an eventfd, signalled when the kernel lets go of the mount */
     uint64_t added_flags; /* agreed with the kernel behind the back of libfuse */
     size_t max_write_bytes;
     atomic_bool uses_ring;
+    unsigned ring_queues;
+    struct confinement confinement;
     struct endpoint *endpoints;
     struct owner_guard owner_guard;
     struct vacancies vacancies;
@@ -109,8 +112,10 @@ static inline struct inode *server_inode(const struct server *server, uint64_t n
 
 /* server.c. These log why they fail. */
 int server_create(struct server *server, struct options *options);
-/* Mounts, and settles the transport. Requests wait in the kernel until server_start(). */
+/* Mounts, and opens all that serving takes, so that the daemon can then be confined. */
 int server_mount(struct server *server);
+/* Settles the transport. Requests wait in the kernel until server_start(). */
+int server_shake_hands(struct server *server);
 void server_start(struct server *server);
 /* Takes no more requests, and waits for those in progress. */
 void server_stop(struct server *server);
@@ -154,7 +159,9 @@ void dev_listener_stop(struct dev_listener *listener);
 void dev_listener_destroy(struct dev_listener *listener);
 
 /* transport_ring.c */
-bool ring_transport_is_possible(unsigned workers);
+/* 0 if it cannot be known: with a queue missing, the kernel would hold every request for ever. */
+unsigned ring_transport_count_queues(void);
+bool ring_transport_is_possible(const struct server *server);
 void ring_transport_start(struct endpoint *endpoint);
 /* Room for MAX_WRITE_BYTES. A reply's data that is already there is not copied. */
 uint8_t *ring_transport_payload(const struct ring_entry *entry);

@@ -47,6 +47,7 @@ void stats_format(const struct server *server, bool as_json, char *text, size_t 
         return;
     struct report report = report_begin(out, as_json);
     put_setup(&report, server);
+    confinement_report(&server->confinement, &report);
     publisher_collect_counts(server->publisher);
     report_begin_group(&report, "counters");
     for (enum counter counter = 0; counter < COUNTER_KINDS; counter++)

@@ -76,8 +76,7 @@ struct ring_transport {
     struct ring_queue queues[MAX_QUEUES_PER_WORKER];
 };
 
-/* 0 if it cannot be known: with a queue missing, the kernel would hold every request for ever. */
-static unsigned possible_cpus(void)
+unsigned ring_transport_count_queues(void)
 {
     FILE *file = fopen("/sys/devices/system/cpu/possible", "re");
     if (!file)
@@ -89,9 +88,10 @@ static unsigned possible_cpus(void)
     return is_one_range ? (dash ? strtoul(dash + 1, NULL, 10) : 0) + 1 : 0;
 }
 
-bool ring_transport_is_possible(unsigned workers)
+bool ring_transport_is_possible(const struct server *server)
 {
-    unsigned cpus = possible_cpus();
+    unsigned cpus = server->ring_queues;
+    unsigned workers = server->options->sched.workers;
     return cpus > 0 && cpus <= CPU_SETSIZE && div_round_up(cpus, workers) <= MAX_QUEUES_PER_WORKER;
 }
 
@@ -242,7 +242,7 @@ void ring_transport_start(struct endpoint *endpoint)
     cpu_set_t allowed;
     cpu_set_t ours;
     CPU_ZERO(&ours);
-    unsigned cpus = possible_cpus();
+    unsigned cpus = endpoint->server->ring_queues;
     for (unsigned cpu = endpoint->worker->index; cpu < cpus;
          cpu += endpoint->server->options->sched.workers) {
         struct ring_queue *queue = &transport->queues[transport->queue_count++];

@@ -24,7 +24,6 @@ struct slot {
 
 struct publisher {
     struct fs_bypass bypass;
-    struct fs *fs;
     struct device *device;
     struct lane_config config;
     size_t max_runs;
@@ -32,7 +31,7 @@ struct publisher {
     pthread_mutex_t mutex;
     struct segments segments;
     struct keeper keeper;
-    struct slot *slots; /* NULL until the segments exist */
+    struct slot *slots; /* NULL until the first ticket */
     unsigned searches;
     size_t next_run; /* runs are handed out in order, and reused all at once */
     size_t live_runs;
@@ -111,17 +110,17 @@ static bool is_image_open(struct fs_bypass *bypass)
     return CONTAINER_OF(bypass, struct publisher, bypass)->segments.notes->image_readers != 0;
 }
 
-struct publisher *publisher_create(struct fs *fs, struct device *device,
-                                   const struct lane_config *config)
+struct publisher *publisher_create(struct device *device, const struct lane_config *config)
 {
     struct publisher *publisher = must_alloc(sizeof(*publisher));
     *publisher = (struct publisher){
         .bypass = {withdraw, withdraw_all, is_image_open},
-        .fs = fs,
         .device = device,
         .config = *config,
         .max_runs = min_u64(config->cache.bytes / RUNS_SHARE / sizeof(struct block_run), LANE_RUNS),
     };
+    if (config->mode != LANE_OFF && config->mount_device != 0)
+        segments_create(&publisher->segments, config->others);
     return publisher;
 }
 
@@ -142,15 +141,12 @@ static struct lane_switches switches_of(const struct publisher *publisher)
 static int start_sharing(struct publisher *publisher)
 {
     struct segments *segments = &publisher->segments;
-    int err = segments_create(segments, publisher->device, publisher->config.others);
-    if (err)
-        return err;
+    if (!segments_describe_source(segments, publisher->device))
+        return -EOPNOTSUPP;
     segments->maps->mount_device = publisher->config.mount_device;
     segments->maps->switches = switches_of(publisher);
-    if (keeper_start(&publisher->keeper, &segments->maps->keeper) != 0) {
-        segments_destroy(segments);
+    if (keeper_start(&publisher->keeper, &segments->maps->keeper) != 0)
         return -EAGAIN;
-    }
     publisher->slots = must_zalloc(LANE_FILES * sizeof(*publisher->slots));
     return 0;
 }
@@ -203,7 +199,8 @@ static void publish(struct publisher *publisher, struct slot *slot, const struct
 }
 
 /* With the mutex held, which it lets go of during the search. */
-static int fill_slot(struct publisher *publisher, struct slot *slot, struct fs_file *file)
+static int fill_slot(struct publisher *publisher, struct slot *slot, struct fs *fs,
+                     struct fs_file *file)
 {
     if (slot->is_being_filled || publisher->searches == MAX_SEARCHES)
         return -EAGAIN;
@@ -213,8 +210,7 @@ static int fill_slot(struct publisher *publisher, struct slot *slot, struct fs_f
     pthread_mutex_unlock(&publisher->mutex);
 
     struct fs_layout layout = {0};
-    int err =
-        fs_find_layout(publisher->fs, file, &publisher->bypass, publisher->max_runs / 2, &layout);
+    int err = fs_find_layout(fs, file, &publisher->bypass, publisher->max_runs / 2, &layout);
 
     pthread_mutex_lock(&publisher->mutex);
     bool is_good = !err && !slot->is_spoiled && make_room(publisher, layout.count);
@@ -228,7 +224,7 @@ static int fill_slot(struct publisher *publisher, struct slot *slot, struct fs_f
     return is_good ? 0 : -EAGAIN;
 }
 
-static int issue_locked(struct publisher *publisher, struct fs_file *file,
+static int issue_locked(struct publisher *publisher, struct fs *fs, struct fs_file *file,
                         struct lane_ticket *ticket)
 {
     uint32_t ino = fs_inode_number(fs_inode_of(file));
@@ -241,7 +237,7 @@ static int issue_locked(struct publisher *publisher, struct fs_file *file,
     }
     struct lane_file *map = map_of(publisher, slot);
     bool is_current = map->generation != 0 && monotonic_ns() < map->improves_at_ns;
-    int err = is_current ? 0 : fill_slot(publisher, slot, file);
+    int err = is_current ? 0 : fill_slot(publisher, slot, fs, file);
     if (err)
         return err;
     struct lane_maps *maps = publisher->segments.maps;
@@ -254,9 +250,10 @@ static int issue_locked(struct publisher *publisher, struct fs_file *file,
     return 0;
 }
 
-int publisher_issue(struct publisher *publisher, struct fs_file *file, struct lane_ticket *ticket)
+int publisher_issue(struct publisher *publisher, struct fs *fs, struct fs_file *file,
+                    struct lane_ticket *ticket)
 {
-    if (publisher->config.mode == LANE_OFF || publisher->config.mount_device == 0)
+    if (!publisher->segments.maps)
         return -EOPNOTSUPP;
     /* A client would drop its program's locks on the source by closing that. */
     if (claim_meets_process_lock(publisher->device))
@@ -264,7 +261,7 @@ int publisher_issue(struct publisher *publisher, struct fs_file *file, struct la
     pthread_mutex_lock(&publisher->mutex);
     int err = publisher->slots ? 0 : start_sharing(publisher);
     if (!err)
-        err = issue_locked(publisher, file, ticket);
+        err = issue_locked(publisher, fs, file, ticket);
     pthread_mutex_unlock(&publisher->mutex);
     return err;
 }

@@ -23,15 +23,15 @@ struct lane_config {
 
 struct publisher;
 
-/* It shares nothing until the first ticket is asked for. */
-struct publisher *publisher_create(struct fs *fs, struct device *device,
-                                   const struct lane_config *config);
+/* Before the daemon is confined. Its memory stays untouched until a ticket is asked for. */
+struct publisher *publisher_create(struct device *device, const struct lane_config *config);
 /* From the main thread, once no ticket can be asked for: ends all maps and recalls the source. */
 void publisher_stop(struct publisher *publisher);
 /* After fs_unmount(). Waits a moment for the clients to let go of the source. */
 void publisher_destroy(struct publisher *publisher);
 
 /* For fibers. -EAGAIN if the file cannot have a map now, and -EOPNOTSUPP if none ever can. */
-int publisher_issue(struct publisher *publisher, struct fs_file *file, struct lane_ticket *ticket);
+int publisher_issue(struct publisher *publisher, struct fs *fs, struct fs_file *file,
+                    struct lane_ticket *ticket);
 /* Brings the lane's counters up to what the clients have noted. */
 void publisher_collect_counts(struct publisher *publisher);

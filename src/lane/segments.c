@@ -29,8 +29,9 @@ static bool describe_node(int fd, struct lane_node *node, char path[PATH_MAX])
     return true;
 }
 
-static bool describe_source(const struct device *device, struct lane_maps *maps)
+bool segments_describe_source(struct segments *segments, const struct device *device)
 {
+    struct lane_maps *maps = segments->maps;
     struct lane_source *source = &maps->source;
     source->start_bytes = device->start_bytes;
     source->drive_start_bytes = device_drive_position(device, 0);
@@ -98,14 +99,13 @@ static void destroy_segment(void *memory, size_t bytes)
     shmdt(memory);
 }
 
-int segments_create(struct segments *segments, const struct device *device,
-                    struct source_access others)
+void segments_create(struct segments *segments, struct source_access others)
 {
     struct lane_maps *maps = segments->maps = create_segment(sizeof(*maps), &segments->maps_id);
     segments->notes = maps ? create_segment(sizeof(*segments->notes), &maps->notes_id) : NULL;
-    if (!segments->notes || !describe_source(device, maps)) {
+    if (!segments->notes) {
         segments_destroy(segments);
-        return -EOPNOTSUPP;
+        return;
     }
     maps->source.has_guarded_path = others.has_guarded_path;
     maps->pid = getpid();
@@ -114,7 +114,6 @@ int segments_create(struct segments *segments, const struct device *device,
     gid_t group = readers & S_IRGRP ? others.group : getegid();
     set_rights(segments->maps_id, group, readers);
     set_rights(maps->notes_id, group, readers | readers >> 1);
-    return 0;
 }
 
 void segments_destroy(struct segments *segments)

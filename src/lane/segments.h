@@ -19,8 +19,8 @@ struct source_access {
 
 /* Call it before the mount exists, which may cover a folder on the way to the source. */
 struct source_access segments_find_access(const struct device *device);
-/* Fills in what the maps say of the source and of each other. */
-int segments_create(struct segments *segments, const struct device *device,
-                    struct source_access others);
+/* Fills in what the maps say of each other. `maps` stays NULL if the kernel refuses. */
+void segments_create(struct segments *segments, struct source_access others);
+bool segments_describe_source(struct segments *segments, const struct device *device);
 /* Frees the memory too, whoever is still attached. */
 void segments_destroy(struct segments *segments);

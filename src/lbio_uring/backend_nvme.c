@@ -121,6 +121,7 @@ static void nvme_start(struct lbio *request)
 
 static void nvme_close(struct device *device)
 {
+    nvme_close_limits(device);
     close(device->nvme->block_reader_fd);
     if (device->nvme->block_writer_fd >= 0)
         close(device->nvme->block_writer_fd);

@@ -25,6 +25,13 @@ struct backend {
     bool uses_ring;
 };
 
+/* Opening the source anew, long after the start. Each returns a descriptor or a negative errno. */
+struct opener {
+    int (*reopen)(int fd, int flags);
+    /* Counts the loop devices on that image from 0, and gives -ENOENT past the last. */
+    int (*open_loop)(int image_fd, unsigned index, int flags);
+};
+
 /* Past any volume's end. Descriptors that write hold a lock from here on; see source/claim.h. */
 #define FIRST_LOCKED_BYTE (INT64_C(1) << 62)
 
@@ -46,6 +53,7 @@ struct host_syncs {
 
 struct device {
     const struct backend *backend;
+    const struct opener *opener;
     struct sched *sched;
     char *path;
     char *block_path; /* of the block device that is claimed; NULL for an image */

@@ -10,11 +10,23 @@ enum {
     NVME_RETRY_DELAYS = 3,
 };
 
+enum queue_setting {
+    QUEUE_MAX_SECTORS_KB,
+    QUEUE_MAX_SEGMENTS,
+    QUEUE_CHUNK_SECTORS,
+    QUEUE_DISCARD_MAX_BYTES,
+    QUEUE_FUA,
+    QUEUE_WRITE_CACHE,
+    QUEUE_SETTINGS,
+};
+
 struct nvme_drive {
     uint32_t nsid;
     uint64_t retry_delays_ns[NVME_RETRY_DELAYS]; /* a status names one of them (CRD) */
     atomic_bool has_fua;
     _Atomic uint64_t limits_expire_ns;
+    int setting_fds[QUEUE_SETTINGS];
+    bool needs_admin; /* the kernel may refuse our commands without CAP_SYS_ADMIN */
 
     /* The block device, with O_DIRECT. The writer is -1 until a write needs it. */
     int block_reader_fd;
@@ -36,8 +48,10 @@ void *nvme_zeroed_page(struct lbio *request);
 void nvme_recover(struct lbio *request, int result);
 
 /* nvme_limits.c: copies the block queue's settings to the device. */
-void nvme_read_limits(struct device *device);
-/* The same, if a second has passed. They change with the paths, and by the administrator. */
+void nvme_open_limits(struct device *device);
+void nvme_close_limits(struct device *device);
+/* Copies them again, if a second has passed. They change with the paths, and by the administrator.
+ */
 void nvme_follow_limits(struct device *device);
 
 /*

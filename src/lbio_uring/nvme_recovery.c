@@ -14,7 +14,6 @@
 
 #include <fcntl.h>
 #include <libnvme.h>
-#include <stdio.h>
 #include <unistd.h>
 
 #define BACKOFF_STEP_NS (10 * NS_PER_MS)
@@ -108,13 +107,12 @@ static void wait_done(struct ring_op *op, int result)
  * Opened only now, since some kernels refuse a fuseblk mount of a device that is open for writing.
  * Once it is mounted they refuse this open, and the result is negative.
  */
-static int block_writer(struct nvme_drive *drive)
+static int block_writer(const struct device *device)
 {
+    struct nvme_drive *drive = device->nvme;
     if (drive->block_writer_fd >= 0)
         return drive->block_writer_fd;
-    char link[32];
-    snprintf(link, sizeof(link), "/proc/self/fd/%d", drive->block_reader_fd);
-    int fd = open(link, O_RDWR | O_DIRECT | O_CLOEXEC);
+    int fd = device->opener->reopen(drive->block_reader_fd, O_RDWR | O_DIRECT);
     if (fd < 0)
         return -1;
     /* Only one descriptor can have the lock, and it is the one that every worker uses. */
@@ -131,8 +129,9 @@ static int descriptor_to_resend_on(const struct lbio *request)
     struct nvme_drive *drive = request->device->nvme;
     if (request->op == IO_READ || request->op == IO_FLUSH)
         return drive->block_reader_fd;
-    return request->op == IO_DISCARD || request->device->may_write_until_ns ? -1
-                                                                            : block_writer(drive);
+    return request->op == IO_DISCARD || request->device->may_write_until_ns
+               ? -1
+               : block_writer(request->device);
 }
 
 static void turn_to_block_device(struct lbio *request)

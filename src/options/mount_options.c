@@ -117,6 +117,8 @@ static void parse_owners(struct option_text *option, struct owners *owners)
 static void parse_process(struct option_text *option, struct options *options)
 {
     options->auto_unmount |= option_is(option, "auto_unmount");
+    options->confines = option_choice(option, "confine", SWITCH_NAMES, options->confines);
+    options->sched.restricts_rings = options->confines;
     option_path(option, "lockfile", &options->lock_path);
     const char *score = option_value(option, "oom_score_adj");
     if (score) {

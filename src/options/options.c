@@ -56,6 +56,7 @@ static const char USAGE[] =
     "  data=ordered|journal\n"
     "  errors=remount-ro|continue|panic\n"
     "  opens=auto|always    with auto, a read-only mount has the kernel open files by itself\n"
+    "  confine=on|off       off leaves the daemon all of your rights, for debugging\n"
     "  transport=auto|dev|uring\n"
     "  backend=auto|nvme|uring|sync\n"
     "  commit_mode=auto|overlap|serial\n"
@@ -195,7 +196,8 @@ void options_init(struct options *options)
     *options = (struct options){
         .acts_as_fuse2fs = strcmp(program_invocation_short_name, "fuse2fs") == 0,
         .owners = {.uid = AS_STORED, .gid = AS_STORED, .umask = AS_STORED},
-        .sched.workers = default_workers(),
+        .confines = true,
+        .sched = {.workers = default_workers(), .restricts_rings = true},
         .device.may_fall_back_to_read_only = true,
         .fs = fs_default_config(),
         .attr_timeout_s = DEFAULT_TIMEOUT_S,

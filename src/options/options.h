@@ -36,6 +36,7 @@ struct options {
     bool acts_as_fuse2fs; /* it was called by that name */
     char *lock_path;
     bool auto_unmount;
+    bool confines;
     bool has_fsname;
     bool has_dirsync;
     bool acts_as_kernel;

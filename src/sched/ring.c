@@ -6,14 +6,50 @@
 #define SQE_BYTES 128
 #define SQPOLL_IDLE_MS 2
 
+#define ALLOW_ENTRY(op)                                                                            \
+    {                                                                                              \
+        .opcode = IORING_RESTRICTION_SQE_OP, .sqe_op = IORING_OP_##op                              \
+    }
+#define ALLOW_CALL(op)                                                                             \
+    {                                                                                              \
+        .opcode = IORING_RESTRICTION_REGISTER_OP, .register_op = IORING_##op                       \
+    }
+
+/* seccomp does not see what a ring does. All of these need a descriptor that is already open. */
+static int restrict_and_enable(int ring_fd)
+{
+    static const struct io_uring_restriction allowed[] = {
+        ALLOW_ENTRY(READ),
+        ALLOW_ENTRY(READV),
+        ALLOW_ENTRY(READ_FIXED),
+        ALLOW_ENTRY(WRITEV),
+        ALLOW_ENTRY(WRITE_FIXED),
+        ALLOW_ENTRY(FSYNC),
+        ALLOW_ENTRY(FALLOCATE),
+        ALLOW_ENTRY(POLL_ADD),
+        ALLOW_ENTRY(TIMEOUT),
+        ALLOW_ENTRY(URING_CMD),
+        {.opcode = IORING_RESTRICTION_SQE_FLAGS_ALLOWED, .sqe_flags = IOSQE_ASYNC},
+        ALLOW_CALL(REGISTER_BUFFERS2),
+        ALLOW_CALL(REGISTER_BUFFERS_UPDATE),
+        ALLOW_CALL(UNREGISTER_BUFFERS),
+        ALLOW_CALL(REGISTER_IOWQ_MAX_WORKERS),
+    };
+    int err = io_uring_register(ring_fd, IORING_REGISTER_RESTRICTIONS, allowed, ARRAY_LEN(allowed));
+    return err ? err : io_uring_register(ring_fd, IORING_REGISTER_ENABLE_RINGS, NULL, 0);
+}
+
 /* Not io_uring_queue_init(): newer liburing asks for a ring without the index array. */
 static int setup(struct ring *ring, struct io_uring_params params)
 {
     params.flags |= IORING_SETUP_SUBMIT_ALL | IORING_SETUP_SQE128 | IORING_SETUP_CQE32;
+    params.flags |= ring->is_restricted ? IORING_SETUP_R_DISABLED : 0;
     int fd = io_uring_setup(RING_SLOTS, &params);
     if (fd < 0)
         return fd;
-    int err = io_uring_queue_mmap(fd, &params, &ring->uring);
+    int err = ring->is_restricted ? restrict_and_enable(fd) : 0;
+    if (!err)
+        err = io_uring_queue_mmap(fd, &params, &ring->uring);
     if (err) {
         close(fd);
         return err;

@@ -37,6 +37,7 @@ struct ring {
     struct ring_watch watches[RING_MAX_WATCHES];
     unsigned watch_count;
 
+    bool is_restricted; /* set it before opening: the kernel then takes only what the daemon uses */
     struct io_uring uring;
     struct ring_op *owners[RING_SLOTS];
     uint16_t free_slots[RING_SLOTS];

@@ -211,6 +211,7 @@ static int open_polled_ring(struct worker *worker)
     if (mode != POLL_IOPOLL && mode != POLL_SQPOLL)
         return 0;
     struct ring *ring = must_zalloc(sizeof(*ring));
+    ring->is_restricted = worker->ring.is_restricted;
     /* All share one kernel thread, since each needs a core to itself. */
     int err = mode == POLL_IOPOLL ? ring_open_iopoll(ring)
                                   : ring_open_sqpoll(ring, worker->sched->workers[0].polled_ring);
@@ -230,6 +231,7 @@ static int cannot_start(int err)
 
 static int open_rings(struct worker *worker)
 {
+    worker->ring.is_restricted = worker->sched->config.restricts_rings;
     int err = worker->sched->ring_error ? 0 : ring_open(&worker->ring);
     if (err) {
         worker->sched->ring_error = err;

@@ -23,6 +23,7 @@ enum poll_mode {
 struct sched_config {
     unsigned workers;
     enum poll_mode poll;
+    bool restricts_rings;
     unsigned yield_seed; /* tests only; see fiber_maybe_yield() */
 };
 

@@ -355,17 +355,34 @@ void claim_wait_for_readers(const struct device *device)
         nanosleep(&(struct timespec){.tv_nsec = NS_PER_MS}, NULL);
 }
 
-static int claim_if_new_loop_device(void *context, const char *loop_path)
+static bool holds_device_of(const struct device *device, int node_fd)
 {
-    struct device *device = context;
-    struct stat loop;
+    struct stat node;
     struct stat held;
-    if (stat(loop_path, &loop) != 0)
-        return -errno;
-    for (unsigned i = 1; i < device->claim_count; i++)
-        if (fstat(device->claim_fds[i], &held) == 0 && held.st_rdev == loop.st_rdev)
-            return 0;
-    return open_exclusive(device, loop_path);
+    for (unsigned i = 1; i < device->claim_count && fstat(node_fd, &node) == 0; i++)
+        if (fstat(device->claim_fds[i], &held) == 0 && held.st_rdev == node.st_rdev)
+            return true;
+    return false;
+}
+
+/* Those that were attached to the image since it was claimed. */
+static int claim_new_loop_devices(struct device *device)
+{
+    uint64_t deadline_ns = claim_deadline(device);
+    for (unsigned index = 0;; index++) {
+        int node_fd = device->opener->open_loop(device->fd, index, O_PATH);
+        if (node_fd < 0)
+            return node_fd == -ENOENT ? 0 : node_fd;
+        bool is_held = holds_device_of(device, node_fd);
+        close(node_fd);
+        if (is_held)
+            continue;
+        int fd;
+        while ((fd = device->opener->open_loop(device->fd, index, O_RDONLY | O_EXCL)) < 0)
+            if (fd != -EBUSY || !pause_before_retry(deadline_ns))
+                return fd;
+        keep(device, fd);
+    }
 }
 
 /*
@@ -400,10 +417,7 @@ static void replace_descriptors(struct device *device, int fd)
 
 int claim_for_writing(struct device *device, int fd)
 {
-    struct stat image;
-    int err = device->is_image && fstat(fd, &image) == 0
-                  ? sysfs_each_loop_on(&image, claim_if_new_loop_device, device)
-                  : 0;
+    int err = device->is_image ? claim_new_loop_devices(device) : 0;
     uint64_t deadline_ns = claim_deadline(device);
     while (!err && !try_to_move_locks(device, fd))
         err = pause_before_retry(deadline_ns) ? 0 : -EBUSY;

@@ -24,6 +24,18 @@ struct mount_identity mount_identify(int folder_fd, const char *path);
 bool mount_table_search(const char *mountinfo, dev_t volume,
                         bool (*visit)(struct libmnt_fs *mount, void *context), void *context);
 
+enum shown_access {
+    NOT_SHOWN,
+    SHOWN_READ_ONLY,
+    SHOWN_WRITABLE,
+};
+
+/* The flag of the volume itself, whatever those of its mounts are. */
+enum shown_access mount_shown_access(dev_t volume);
+
+/* From now on our own table is read through the descriptor that this returns, unless that is -1. */
+int mount_table_keep_open(void);
+
 /*
  * Detaches the mount, wherever it has been moved; `made_at` is tried if the table is unreadable.
  * One that is gone is no failure. Gives -EBUSY if another mount is over it or inside it.

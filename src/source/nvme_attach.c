@@ -130,6 +130,20 @@ static int allow_one_kernel_thread(struct ring *ring, void *argument UNUSED)
     return io_uring_register_iowq_max_workers(&ring->uring, bounded_and_unbounded);
 }
 
+/* Linux lets anyone send a command that the drive's log lists, with no effect but on the data. */
+static bool needs_admin(int fd, const struct identity *identity)
+{
+    static const uint8_t opcodes[] = {nvme_cmd_read, nvme_cmd_write, nvme_cmd_flush, nvme_cmd_dsm};
+    struct nvme_cmd_effects_log *log = must_alloc_aligned(NVME_PAGE_BYTES, sizeof(*log));
+    bool is_needed = kernel_is_older_than("6.6") ||
+                     !(identity->controller.lpa & NVME_CTRL_LPA_CMD_EFFECTS) ||
+                     nvme_get_log_cmd_effects(fd, NVME_CSI_NVM, log) != 0;
+    for (size_t i = 0; !is_needed && i < ARRAY_LEN(opcodes); i++)
+        is_needed = (log->iocs[opcodes[i]] & ~NVME_CMD_EFFECTS_LBCC) != NVME_CMD_EFFECTS_CSUPP;
+    free(log);
+    return is_needed;
+}
+
 static struct nvme_drive *create_drive(const struct identity *identity, int reader_fd)
 {
     const struct nvme_id_ctrl *controller = &identity->controller;
@@ -169,7 +183,8 @@ static int attach_opened(struct device *device, int fd, int reader_fd, const cha
         device->fd = fd;
         device->backend = &nvme_backend;
         device->max_request_bytes = 128 * KIB; /* should sysfs not say */
-        nvme_read_limits(device);
+        nvme_open_limits(device);
+        device->nvme->needs_admin = needs_admin(fd, identity);
     }
     free(identity);
     return err;

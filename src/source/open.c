@@ -207,6 +207,7 @@ int source_open(struct sched *sched, const char *path, const struct source_optio
         possible.backend = BACKEND_SYNC;
 
     struct device *device = device_create(sched, path);
+    device->opener = &DIRECT_OPENER;
     device->read_only = options->read_only;
     device->only_looks = options->only_looks;
     int err = open_by_type(device, &possible);

@@ -39,6 +39,10 @@ int source_attach_journal(struct device *device, const struct source_options *op
 /* Closes the device, and then gives up its claims. Any thread may call it. */
 void source_close(struct device *device);
 
+/* For a process that still has the right to open files. */
+extern const struct opener DIRECT_OPENER;
+/* Whoever gave us such a descriptor, as a container's runtime does, meant to grant no more. */
+bool source_is_given_read_only(const struct device *device);
 /* Opens and claims a read-only device's source for writing, while reads go on. Logs nothing. */
 int source_make_writable(struct device *device, struct reason *refusal);
 /* Undoes that, and drops any lease. Nothing may have been written. */

@@ -1,5 +1,6 @@
 /* Passthrough against answers that no emulated drive gives. The test plays the kernel's part. */
 #include "lbio_uring/nvme.h"
+#include "source/source.h"
 #include "support/task.h"
 #include "support/unit.h"
 
@@ -33,6 +34,7 @@ static int setup(void **state UNUSED)
     device = device_create(worker_self()->sched, "drive");
     device->backend = &unsent_backend;
     device->nvme = &drive;
+    device->opener = &DIRECT_OPENER;
     device->size_bytes = GIB;
     device->nvme_first_lba = 100;
     device->start_bytes = MIB;

@@ -57,7 +57,7 @@ packages_for() {
 		case $purpose in
 		build) echo meson ninja-build gcc libc6-dev pkg-config libfuse3-dev fuse3 liburing-dev \
 			libnvme-dev libext2fs-dev libisal-dev libbsd-dev libmd-dev libblkid-dev libmount-dev \
-			e2fsprogs ;;
+			libcap-dev libseccomp-dev e2fsprogs ;;
 		workload) echo git sqlite3 fio attr acl ;;
 		callers) echo fdisk fuse-overlayfs libcap2-bin passwd rsync strace vim xz-utils zstd ;;
 		guest) echo qemu-system-x86 busybox-static cpio kmod xz-utils dmsetup ;;

@@ -35,7 +35,20 @@ executable(
   'aiosfs_lock_census',
   'lock_census.c',
   objects: daemon.extract_all_objects(recursive: false),
-  dependencies: [core, fuse, mount],
+  dependencies: [confine, core, fuse, mount],
   link_with: options,
   link_args: '-Wl,--wrap=lock_shared,--wrap=lock_exclusive,--wrap=server_dispatch',
+)
+executable(
+  'aiosfs_escape',
+  'escape.c',
+  objects: daemon.extract_all_objects(recursive: false),
+  dependencies: [confine, core, fuse, mount],
+  link_with: options,
+  link_args: '-Wl,--wrap=fs_lookup,--wrap=seccomp_init,--wrap=seccomp_load',
+)
+executable(
+  'without_landlock',
+  'without_calls.c',
+  c_args: ['-DFIRST_CALL=SYS_landlock_create_ruleset', '-DLAST_CALL=SYS_landlock_restrict_self'],
 )
