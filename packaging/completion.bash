@@ -10,7 +10,7 @@ _aiosfs_mount_options() {
 		directio lockfile= cache_size= commit= workers= writeback_cache relatime noatime strictatime
 		nodiratime noacl minixdf data= errors= transport= backend= commit_mode= poll= lane= opens= allow_other
 		auto_unmount fsname= nosymfollow grpid nouid32 resuid= resgid= max_dir_size_kb= data_err=
-		journal_path= journal_dev= usrquota grpquota prjquota confine='
+		journal_path= journal_dev= usrquota grpquota prjquota confine= new_owner='
 	local last=${1##*,}
 	compopt -o nospace 2>/dev/null
 	_aiosfs_offer "$words" "$last" "${1%"$last"}"

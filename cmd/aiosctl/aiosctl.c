@@ -9,7 +9,7 @@
 static const char USAGE[] =
     "usage: aiosctl stats MOUNTPOINT [--json] [--watch]   show the set-up, counters and latencies\n"
     "       aiosctl sync MOUNTPOINT                       write everything, and leave it clean\n"
-    "       aiosctl umount MOUNTPOINT                     unmount, and wait until it is clean\n"
+    "       aiosctl umount MOUNTPOINT|SOURCE              unmount, and wait until it is clean\n"
     "       aiosctl writable MOUNTPOINT                   fail, and say why, if it is read-only\n"
     "       aiosctl remount MOUNTPOINT -o OPTIONS [-n]    change ext4's options; -n only checks\n"
     "       aiosctl probe SOURCE [--json] [-o OPTIONS]    say what a mount would make of it\n";
@@ -39,13 +39,15 @@ static int run(const char *command, const char *path, const struct arguments *gi
         return log_failure(
             -EINVAL,
             "usage: aiosctl stats|sync|umount|writable|remount|probe PATH; see aiosctl --help");
+    if (is_umount && !given->is_helper && names_a_source(path))
+        return unmount_source(path);
     int err = find_mount(path, mountpoint);
     if (err)
         return err;
     if (is_remount)
         return change_options(mountpoint, given->options, given->only_checks);
     if (is_umount)
-        return unmount(mountpoint, given->is_helper);
+        return unmount(mountpoint, given->is_helper ? UNMOUNT_AS_HELPER : UNMOUNT_ONE);
     if (is_sync)
         return sync_mount(mountpoint);
     if (is_writable)

@@ -1,7 +1,9 @@
 /* Finding a mount, and asking its daemon. */
 #include "base/log.h"
+#include "base/sysfs.h"
 #include "commands.h"
 #include "options/control.h"
+#include "source/locate.h"
 
 #include <fcntl.h>
 #include <libgen.h>
@@ -42,24 +44,74 @@ static bool is_marked_as_ours(const struct mntent *mount)
             hasmntopt(mount, "max_read=" AIOSFS_MAX_READ_MARK));
 }
 
-int find_mount(const char *path, char *mountpoint)
+static FILE *open_table(void)
 {
-    if (!resolve(path, mountpoint))
-        return log_failure(-errno, "cannot find %s: %s", path, strerror(errno));
     FILE *table = setmntent("/proc/self/mounts", "re");
     if (!table)
-        return log_failure(-errno, "cannot read /proc/self/mounts: %s", strerror(errno));
+        log_line("cannot read /proc/self/mounts: %s", strerror(errno));
+    return table;
+}
+
+/* 1, 0 or a negative errno. */
+static int is_our_mount(const char *mountpoint)
+{
+    FILE *table = open_table();
+    if (!table)
+        return -EIO;
     bool is_ours = false;
     /* The last one listed is on top. */
     for (const struct mntent *mount; (mount = getmntent(table));)
         if (strcmp(mount->mnt_dir, mountpoint) == 0)
             is_ours = is_marked_as_ours(mount);
     endmntent(table);
-    if (!is_ours)
+    return is_ours;
+}
+
+int find_mount(const char *path, char *mountpoint)
+{
+    if (!resolve(path, mountpoint))
+        return log_failure(-errno, "cannot find %s: %s", path, strerror(errno));
+    int found = is_our_mount(mountpoint);
+    if (found == 0)
         return log_failure(
             -EINVAL, "%s is not an aiosfs mount; findmnt -t fuse.aiosfs,fuseblk.aiosfs lists them",
             path);
-    return 0;
+    return found < 0 ? found : 0;
+}
+
+bool names_a_source(const char *path)
+{
+    struct statx status;
+    if (statx(AT_FDCWD, path, AT_STATX_DONT_SYNC, STATX_TYPE, &status) != 0)
+        return errno == ENOENT && source_is_tag(path);
+    /* A file may be a bind mount, and a device's node may be one in a container. */
+    bool is_mount = status.stx_attributes & STATX_ATTR_MOUNT_ROOT;
+    char resolved[PATH_MAX];
+    return !S_ISDIR(status.stx_mode) &&
+           !(is_mount && resolve(path, resolved) && is_our_mount(resolved) > 0);
+}
+
+/* A namespace may be listed under either of its nodes. */
+static void name_block_device(const char *path, char *name)
+{
+    struct stat status;
+    bool is_node = strncmp(path, "/dev/", strlen("/dev/")) == 0 && stat(path, &status) == 0;
+    if (!is_node || !S_ISCHR(status.st_mode) || !sysfs_block_sibling(status.st_rdev, name))
+        snprintf(name, PATH_MAX, "%s", path);
+}
+
+bool is_mount_of(struct libmnt_fs *mount, const char *source)
+{
+    struct mntent *entry = NULL;
+    bool is_ours =
+        mnt_fs_to_mntent(mount, &entry) == 0 && entry->mnt_fsname && is_marked_as_ours(entry);
+    char wanted[PATH_MAX];
+    char listed[PATH_MAX] = "";
+    name_block_device(source, wanted);
+    if (is_ours)
+        name_block_device(entry->mnt_fsname, listed);
+    mnt_free_mntent(entry);
+    return strcmp(listed, wanted) == 0;
 }
 
 int ask(const char *mountpoint, unsigned long request, void *reply)

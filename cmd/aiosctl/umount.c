@@ -2,6 +2,7 @@
 #include "base/log.h"
 #include "commands.h"
 #include "options/control.h"
+#include "source/locate.h"
 
 #include <fcntl.h>
 #include <poll.h>
@@ -135,7 +136,7 @@ static int judge_outcome(const char *mountpoint, int outcome_fd)
 }
 
 static int detach_and_wait(const char *mountpoint, const struct control_daemon *daemon,
-                           const struct ending *ending, bool is_helper)
+                           const struct ending *ending, enum unmounting how)
 {
     /* Ask before detaching it, since afterwards another mount may take its numbers. */
     struct mount_identity mount = mount_identify(AT_FDCWD, mountpoint);
@@ -147,14 +148,14 @@ static int detach_and_wait(const char *mountpoint, const struct control_daemon *
             ? other != NULL
             : !is_readable_within(ending->unmounted_fd, err || other ? 0 : HOLDER_WAIT_MS);
     if (!err && !is_held)
-        err = wait_for_exit(ending->exit_fd, is_helper);
+        err = wait_for_exit(ending->exit_fd, how == UNMOUNT_AS_HELPER);
     if (!err && daemon->sync_error)
         err = report_loss(mountpoint, daemon->sync_error);
     if (!err && (!is_held || is_readable_within(ending->exit_fd, 0)))
         err = judge_outcome(mountpoint, ending->outcome_fd);
     else if (!err && !other)
         name_hidden_holder(mountpoint, mount.volume, daemon->pid);
-    else if (!err && !is_helper)
+    else if (!err && how == UNMOUNT_ONE)
         log_line("unmounted %s and wrote everything, but the volume is still mounted at %s",
                  mountpoint, other);
     free(other);
@@ -174,8 +175,9 @@ int sync_mount(const char *mountpoint)
     return 0;
 }
 
-int unmount(const char *mountpoint, bool is_helper)
+int unmount(const char *mountpoint, enum unmounting how)
 {
+    bool is_helper = how == UNMOUNT_AS_HELPER;
     /* First, so that a daemon which dies at any later point is found out. */
     int outcome_fd = open_outcome(mountpoint);
     struct control_daemon daemon = {0};
@@ -196,5 +198,45 @@ int unmount(const char *mountpoint, bool is_helper)
                          : log_failure(daemon_fd, "cannot watch the daemon: %s; use umount", why);
     struct ending ending = {daemon_fd, outcome_fd, watch_for_unmount(mountpoint)};
     /* Its descriptors close as the program ends. */
-    return detach_and_wait(mountpoint, &daemon, &ending, is_helper);
+    return detach_and_wait(mountpoint, &daemon, &ending, how);
+}
+
+/* To free(); NULL if there is none. */
+static char *find_last_mount_of(const char *source, uint64_t *id)
+{
+    struct libmnt_table *table = mnt_new_table_from_file(OWN_MOUNT_TABLE);
+    struct libmnt_iter *cursor = mnt_new_iter(MNT_ITER_BACKWARD);
+    char *found = NULL;
+    for (struct libmnt_fs *mount; !found && mnt_table_next_fs(table, cursor, &mount) == 0;) {
+        if (is_mount_of(mount, source)) {
+            found = must_strdup(mnt_fs_get_target(mount));
+            *id = mnt_fs_get_id(mount);
+        }
+    }
+    mnt_free_iter(cursor);
+    mnt_unref_table(table);
+    return found;
+}
+
+int unmount_source(const char *source)
+{
+    char *path = locate_source(source);
+    if (!path)
+        return -ENOENT;
+    uint64_t id;
+    char *mountpoint = find_last_mount_of(path, &id);
+    int err = mountpoint ? 0
+                         : log_failure(-EINVAL,
+                                       "%s is not an aiosfs mount, nor the source that one "
+                                       "shows; findmnt -t fuse.aiosfs,fuseblk.aiosfs lists them",
+                                       source);
+    while (mountpoint) {
+        err = mount_identify(AT_FDCWD, mountpoint).id == id
+                  ? unmount(mountpoint, UNMOUNT_ONE_OF_ALL)
+                  : log_failure(-EBUSY, "another mount hides %s; unmount that first", mountpoint);
+        free(mountpoint);
+        mountpoint = err ? NULL : find_last_mount_of(path, &id);
+    }
+    free(path);
+    return err;
 }

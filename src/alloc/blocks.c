@@ -1,6 +1,7 @@
 #include "alloc/blocks.h"
 
 #include "alloc/bitmaps.h"
+#include "alloc/quarantine.h"
 #include "base/bitmap.h"
 
 enum {
@@ -340,13 +341,24 @@ static void release_run(struct volume *volume, struct clusters run)
     volume->space.free_clusters += run.count;
 }
 
+void blocks_end_hold(struct volume *volume, struct clusters run)
+{
+    pthread_mutex_lock(&volume->space.mutex);
+    release_run(volume, run);
+    pthread_mutex_unlock(&volume->space.mutex);
+}
+
 void blocks_release_committed(struct volume *volume, tid_t committed)
 {
     struct space *space = &volume->space;
     pthread_mutex_lock(&space->mutex);
     size_t released = 0;
-    for (; released < space->held_count && space->held[released].tid <= committed; released++)
-        release_run(volume, space->held[released].run);
+    for (; released < space->held_count && space->held[released].tid <= committed; released++) {
+        if (volume->quarantine)
+            quarantine_add_blocks(volume->quarantine, space->held[released].run);
+        else
+            release_run(volume, space->held[released].run);
+    }
     space->held_count -= released;
     if (released > 0)
         memmove(space->held, space->held + released, space->held_count * sizeof(*space->held));

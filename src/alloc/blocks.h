@@ -7,6 +7,7 @@
  */
 #pragma once
 
+#include "alloc/bitmaps.h"
 #include "alloc/space.h"
 
 /* A bitmap and a descriptor block. */
@@ -29,6 +30,8 @@ void blocks_return_room(struct volume *volume, uint64_t last_pblk);
 /* The range lies within one group. It is not reused until the handle's transaction commits. */
 int blocks_free(struct handle *handle, struct volume *volume, uint64_t pblk, uint32_t count);
 void blocks_release_committed(struct volume *volume, tid_t committed);
+/* For the quarantine. */
+void blocks_end_hold(struct volume *volume, struct clusters run);
 
 /* Shows the range as free on the disk, while it stays in use. It lies within one group. */
 int blocks_disown(struct handle *handle, struct volume *volume, uint64_t pblk, uint32_t count);

@@ -1,6 +1,7 @@
 #include "alloc/inodes.h"
 
 #include "alloc/bitmaps.h"
+#include "alloc/quarantine.h"
 #include "base/bitmap.h"
 
 static uint32_t preferred_group(struct volume *volume, uint32_t parent_ino, bool is_directory)
@@ -187,12 +188,20 @@ int inode_number_reown(struct handle *handle, struct volume *volume, uint32_t in
     return 0;
 }
 
-void inode_number_free_disowned(struct volume *volume, uint32_t ino)
+void inode_number_end_hold(struct volume *volume, uint32_t ino)
 {
     struct group *group = &volume->groups[group_of_inode(&volume->geometry, ino)];
     pthread_mutex_lock(&group->mutex);
     volume->free_inodes += end_hold(group, (ino - 1) % volume->geometry.inodes_per_group);
     pthread_mutex_unlock(&group->mutex);
+}
+
+void inode_number_free_disowned(struct volume *volume, uint32_t ino)
+{
+    if (volume->quarantine)
+        quarantine_add_inode(volume->quarantine, ino);
+    else
+        inode_number_end_hold(volume, ino);
 }
 
 int inode_number_free(struct handle *handle, struct volume *volume, uint32_t ino, bool is_directory)

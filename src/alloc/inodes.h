@@ -25,6 +25,8 @@ int inode_number_disown(struct handle *handle, struct volume *volume, uint32_t i
 /* Not for a directory. */
 int inode_number_reown(struct handle *handle, struct volume *volume, uint32_t ino);
 void inode_number_free_disowned(struct volume *volume, uint32_t ino);
+/* For the quarantine. */
+void inode_number_end_hold(struct volume *volume, uint32_t ino);
 
 /* For a replay, where Linux has chosen the number. */
 int inode_number_is_used(struct volume *volume, uint32_t ino, bool *is_used);

@@ -1,5 +1,7 @@
 #include "alloc/volume.h"
 
+#include "alloc/quarantine.h"
+
 #include "base/log.h"
 
 #include <stdarg.h>
@@ -166,6 +168,7 @@ int volume_open(struct volume *volume, struct cache *cache, const struct geometr
 
 void volume_close(struct volume *volume)
 {
+    quarantine_destroy(volume->quarantine);
     if (!volume->cache)
         return;
     page_put(volume->cache, volume->super_buffer);

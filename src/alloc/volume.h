@@ -92,6 +92,10 @@ struct volume {
     _Atomic uint32_t free_inodes;
     _Atomic uint32_t lost_inodes; /* of `free_inodes`, the ones under a damaged bitmap */
     _Atomic uint32_t top_directory_turn;
+    /* For reproducible images. */
+    struct quarantine *_Atomic quarantine; /* else NULL */
+    bool has_fixed_clock;
+    int64_t fixed_clock_s;
 
     struct block_range *system_zones; /* the filesystem's own blocks, sorted */
     size_t system_zone_count;
@@ -114,6 +118,13 @@ struct volume {
  */
 int volume_open(struct volume *volume, struct cache *cache, const struct geometry *geometry);
 void volume_close(struct volume *volume);
+
+/* The time to store. */
+static inline struct timespec volume_clock(const struct volume *volume)
+{
+    return volume->has_fixed_clock ? (struct timespec){.tv_sec = volume->fixed_clock_s}
+                                   : wall_clock();
+}
 
 /* Logs the damage, with the place that `format` names, and returns -EUCLEAN or -EBADMSG. */
 int volume_damaged(struct volume *volume, const char *problem, const char *format, ...)

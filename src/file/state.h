@@ -31,7 +31,8 @@ struct file_inode {
 struct data_policy {
     bool logs_all_data;
     bool syncs_in_one_write;
-    bool writes_through; /* for a standing record */
+    bool writes_through;    /* for a standing record, or a reproducible image */
+    bool places_each_block; /* by itself, and leaves no room to grow into */
     /* A standing record must hold all the data that it exposes, and needs no other ordering. */
     bool logs_new_data;
 };

@@ -87,6 +87,8 @@ static void log_run(const struct writeback *writeback, struct handle *handle,
 /* Room for the rest of what is dirty; and for an open file that has grown before, for more. */
 static uint32_t growing_room(const struct inode *inode, uint32_t count)
 {
+    if (files_of(inode)->policy.places_each_block)
+        return 0;
     const struct geometry *geometry = &inode->volume->geometry;
     uint64_t delayed_blocks = as_file(inode)->delayed_blocks;
     uint64_t room = delayed_blocks - min_u64(delayed_blocks, count);
@@ -170,6 +172,8 @@ static uint32_t write_run(const struct writeback *writeback, enum route route, u
     int err = journal_is_aborted(journal) ? -EROFS : map_lookup(&inode->map, lblk, run);
     run->lblk = lblk;
     run->length = err ? count : min_u64(run->length, count);
+    if (!err && run->state != EXTENT_WRITTEN && files_of(inode)->policy.places_each_block)
+        run->length = 1;
     if (!err)
         err = settle_route(writeback, &placement);
     if (!err) {

@@ -64,7 +64,9 @@ void fs_pause_access_times(struct fs *fs, bool are_paused)
 
 bool atime_would_move(struct fs *fs, struct inode *inode)
 {
-    if (fs->config.atime == ATIME_NEVER || fs->are_access_times_paused || fs_is_read_only(fs) ||
+    /* Which reads reach us depends on the client's cache. */
+    if (fs->config.is_reproducible || fs->config.atime == ATIME_NEVER ||
+        fs->are_access_times_paused || fs_is_read_only(fs) ||
         (fs->config.skips_directory_atime && S_ISDIR(inode->type)))
         return false;
     inode_lock_shared(inode);
@@ -226,6 +228,28 @@ static int change_attributes(struct fs *fs, const struct caller *caller, struct 
     return err;
 }
 
+/* On success the inode takes over `sums`. */
+static int try_setattr(struct fs *fs, const struct caller *caller, struct inode *inode,
+                       unsigned which, const struct stat *wanted, struct page_sums *sums)
+{
+    struct range_lock lock;
+    if (which & SET_SIZE) {
+        fs->rest.long_changes++;
+        range_lock_whole(&lock, inode);
+        bypass_withdraw(fs, inode);
+    }
+    inode_lock(inode);
+    int err = change_attributes(fs, caller, inode, which, wanted);
+    if (!err && sums)
+        page_sums_replace(inode, sums);
+    inode_unlock(inode);
+    if (which & SET_SIZE) {
+        range_unlock(&lock);
+        fs->rest.long_changes--;
+    }
+    return err;
+}
+
 int fs_setattr(struct fs *fs, const struct caller *caller, struct inode *inode, unsigned which,
                const struct stat *wanted)
 {
@@ -238,22 +262,12 @@ int fs_setattr(struct fs *fs, const struct caller *caller, struct inode *inode, 
         free(sums);
         return -EROFS;
     }
-    struct range_lock lock;
-    if (which & SET_SIZE) {
-        fs->rest.long_changes++;
-        range_lock_whole(&lock, inode);
-        bypass_withdraw(fs, inode);
-    }
-    inode_lock(inode);
-    int err = change_attributes(fs, caller, inode, which, wanted);
-    if (!err && sums)
-        page_sums_replace(inode, sums);
-    else
+    unsigned tries = 0;
+    int err;
+    do
+        err = try_setattr(fs, caller, inode, which, wanted, sums);
+    while (fs_should_retry(fs, err, &tries));
+    if (err)
         free(sums);
-    inode_unlock(inode);
-    if (which & SET_SIZE) {
-        range_unlock(&lock);
-        fs->rest.long_changes--;
-    }
     return fs_end_change(fs, err);
 }

@@ -68,6 +68,8 @@ struct fs_caching fs_begin_caching(struct fs *fs, const struct caller *caller, s
         file->dirties_client_pages = true;
         file->is_privileged = caller_space_class(fs, caller) == SPACE_ROOT;
         client_add_writer(fs, file);
+        /* So that a store to a hole is announced by a read. */
+        caching.keeps_pages &= !fs->config.is_reproducible;
         caching.has_new_attributes |= client_may_hide_data(inode);
         if (file->is_guarded)
             as_node(inode)->has_wrong_pages = true;

@@ -117,8 +117,8 @@ ssize_t fs_copy(struct fs *fs, const struct caller *caller, const struct fs_copy
     if (fs->config.client_owns_times || fs->config.syncs_directories ||
         could_lose_stores(&copying.rest))
         return -EOPNOTSUPP;
-    /* Its holes have to be verified too. */
-    if (copy->source->verity)
+    /* A verity file's holes have to be verified too. And the test above depends on timing. */
+    if (copy->source->verity || fs->config.is_reproducible)
         return -EOPNOTSUPP;
 
     copying.buffer = must_alloc(min_u64(copying.rest.bytes, MAX_READ_BYTES));

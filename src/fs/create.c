@@ -16,7 +16,8 @@ static struct inode_record new_record(const struct fs *fs, const struct caller *
                                       const struct inode *dir, const struct new_node *node,
                                       bool has_default_acl)
 {
-    struct timespec now = inode_time_clamp(dir->volume->geometry.wanted_extra_bytes, wall_clock());
+    struct timespec now =
+        inode_time_clamp(dir->volume->geometry.wanted_extra_bytes, volume_clock(dir->volume));
     struct inode_record record = {
         .mode = node->mode & ~(has_default_acl ? 0 : caller->umask & ACCESSPERMS),
         .uid = caller->uid,

@@ -82,7 +82,9 @@ void fs_close(struct fs *fs, struct fs_file *file)
         }
         as_file(inode)->was_emptied = false;
         /* Without delayed allocation every file of two writes would leave a gap. */
-        if (fs->files.policy.writes_through && inode->map.last_pblk && as_file(inode)->writers == 0)
+        const struct data_policy *policy = &fs->files.policy;
+        if (policy->writes_through && !policy->places_each_block && inode->map.last_pblk &&
+            as_file(inode)->writers == 0)
             blocks_return_room(&fs->volume, inode->map.last_pblk);
         inode_unlock(inode);
     }
@@ -132,6 +134,8 @@ int fs_read_direct(struct fs *fs, struct fs_file *file, uint64_t offset, size_t 
 int fs_read_pages(struct fs *fs, struct fs_file *file, uint64_t offset, size_t bytes,
                   read_sink *sink, void *context)
 {
+    if (fs->config.is_reproducible && file->dirties_client_pages)
+        reproducible_prepare_for_stores(fs, file, offset, bytes);
     struct client_cache *client = &as_node(file->inode)->client_cache;
     return read_file(fs, file,
                      &(struct file_read){offset, bytes, sink, context, client, NULL, file->verity});

@@ -56,6 +56,8 @@ struct fs_config {
     _Atomic uint32_t reserved_gid; /* 0 for no group */
     _Atomic uint32_t max_dir_kib;  /* 0 for no limit */
     unsigned enforced_quotas;      /* a bit for each quota_kind */
+    bool is_reproducible;          /* see reproducible.c; the clock then stands at `epoch_s` */
+    int64_t epoch_s;
     bool preload;
     bool skips_replay; /* the device must then be read-only, if there is anything to replay */
     bool ignores_acls;

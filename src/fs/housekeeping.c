@@ -119,6 +119,10 @@ static bool rest_if_idle(struct fs *fs)
 {
     if (fs_is_kept_awake(fs))
         return false;
+    /* An unmount would still have their blocks to erase, and no lease to make others wait for it.
+     */
+    if (fs->config.is_reproducible && fs->files.inodes.unlinked_count > 0)
+        return true;
     fs_settle(fs);
     bool is_idle = !fs->housekeeper_is_awake && !fs_is_kept_awake(fs);
     if (is_idle)

@@ -216,6 +216,18 @@ bool fs_should_retry(struct fs *fs, int error, unsigned *tries);
 void fs_discard_freed(struct fs *fs);
 void discarder_main(void *argument);
 
+/* reproducible.c */
+/* Before the first change. */
+void reproducible_start(struct fs *fs);
+/* For fs_should_retry(). */
+bool reproducible_make_room(struct fs *fs, unsigned tries);
+/*
+ * For pages that the client fetches, and may then store to and write back whenever it likes: they
+ * get their blocks now. Hold no lock.
+ */
+void reproducible_prepare_for_stores(struct fs *fs, struct fs_file *file, uint64_t offset,
+                                     size_t bytes);
+
 /* nodes.c */
 enum space_class caller_space_class(const struct fs *fs, const struct caller *caller);
 bool caller_is_root(const struct caller *caller);

@@ -68,9 +68,13 @@ static int write_number(struct mmp *mmp, uint32_t number)
                                  .mmp_seq = number,
                                  .mmp_time = wall_clock().tv_sec,
                                  .mmp_check_interval = mmp->check_interval_s};
-    gethostname((char *)block->mmp_nodename, sizeof(block->mmp_nodename) - 1);
-    snprintf((char *)block->mmp_bdevname, sizeof(block->mmp_bdevname), "%s",
-             basename(mmp->fs->device->path));
+    if (number == EXT4_MMP_SEQ_CLEAN && mmp->fs->config.is_reproducible) {
+        block->mmp_time = mmp->fs->config.epoch_s;
+    } else {
+        gethostname((char *)block->mmp_nodename, sizeof(block->mmp_nodename) - 1);
+        snprintf((char *)block->mmp_bdevname, sizeof(block->mmp_bdevname), "%s",
+                 basename(mmp->fs->device->path));
+    }
     seal(mmp, block);
     int err = transfer(mmp, IO_WRITE_FUA);
     if (!err)

@@ -1,4 +1,5 @@
 /* Opening a volume for reading, with recovery, and closing it. writing.c does the rest. */
+#include "alloc/quarantine.h"
 #include "base/log.h"
 #include "format/jbd2.h"
 #include "fs/internal.h"
@@ -180,6 +181,8 @@ static int open_volume(struct fs *fs)
     err = volume_open(&fs->volume, fs->cache, &verdict.geometry);
     if (err)
         return err == -EUCLEAN ? refuse_flaw(fs, "run e2fsck") : err;
+    fs->volume.has_fixed_clock = fs->config.is_reproducible;
+    fs->volume.fixed_clock_s = fs->config.epoch_s;
     err = check_flaw(fs);
     if (!err)
         err = open_journal(fs);
@@ -390,7 +393,8 @@ void fs_statfs(struct fs *fs, struct statvfs *report)
 {
     struct volume *volume = &fs->volume;
     struct space_report space = space_report(volume);
-    uint32_t usable_inodes = inode_numbers_usable(volume);
+    uint32_t usable_inodes =
+        inode_numbers_usable(volume) + quarantine_count_inodes(volume->quarantine);
     *report = (struct statvfs){
         .f_bsize = volume->geometry.block_bytes,
         .f_frsize = volume->geometry.block_bytes,

@@ -21,7 +21,7 @@ static bool wait_for_deletions(struct fs *fs)
 
 void fs_discard_freed(struct fs *fs)
 {
-    if (fs->config.discards && fs->device->can_discard)
+    if (fs->config.discards && fs->device->can_discard && !fs->config.is_reproducible)
         discard_freed_blocks(&fs->volume);
 }
 
@@ -67,6 +67,8 @@ bool fs_should_retry(struct fs *fs, int error, unsigned *tries)
 {
     if ((error != -ENOSPC && error != -EDQUOT) || ++*tries > SPACE_RETRIES)
         return false;
+    if (fs->config.is_reproducible)
+        return reproducible_make_room(fs, *tries);
     bool had_deletions = wait_for_deletions(fs);
     if (space_report(&fs->volume).can_reclaim)
         return fs_sync(fs) == 0;

@@ -6,6 +6,7 @@
  * one, which is so while another program has the image open, each change first looks for signs of
  * another writer.
  */
+#include "alloc/quarantine.h"
 #include "fs/internal.h"
 #include "source/claim.h"
 
@@ -163,9 +164,11 @@ int fs_end_change(struct fs *fs, int result)
     return result ? result : err;
 }
 
-/* A ghost has ended during the rest. An image that another program has open is left as it is. */
+/* A ghost has ended during the rest. No discard wakes an image that another program has open. */
 static bool wake_to_discard(struct fs *fs)
 {
+    if (fs->volume.quarantine)
+        return quarantine_has_remains(&fs->volume) && fs_wake(fs) == 0;
     return fs->config.discards && !fs_is_read_only(fs) && space_report(&fs->volume).can_reclaim &&
            (!fs->device->is_image || claim_lease(fs->device)) && fs_wake(fs) == 0;
 }
@@ -185,6 +188,8 @@ static int fall_asleep(struct fs *fs, bool *is_resting)
     renew_lease(fs);
     bool has_orphans = orphans_exist(&fs->files.inodes);
     int err = fs_sync(fs);
+    if (!err && fs->volume.quarantine)
+        err = quarantine_erase(&fs->volume);
     if (!err)
         err = has_orphans ? journal_checkpoint(fs->journal) : journal_rest(fs->journal);
     if (err || has_orphans)

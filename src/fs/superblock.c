@@ -9,19 +9,18 @@ static int write_block(struct fs *fs, uint8_t *block)
                             geometry->block_bytes);
 }
 
-static void stamp(uint32_t *low, uint8_t *high)
+static void stamp(struct timespec time, uint32_t *low, uint8_t *high)
 {
-    int64_t now = wall_clock().tv_sec;
-    *low = now;
-    *high = now >> 32;
+    *low = time.tv_sec;
+    *high = time.tv_sec >> 32;
 }
 
 void superblock_note_error(const struct geometry *geometry, struct ext2_super_block *super)
 {
     super->s_state |= EXT2_ERROR_FS;
     if (super->s_error_count++ == 0)
-        stamp(&super->s_first_error_time, &super->s_first_error_time_hi);
-    stamp(&super->s_last_error_time, &super->s_last_error_time_hi);
+        stamp(wall_clock(), &super->s_first_error_time, &super->s_first_error_time_hi);
+    stamp(wall_clock(), &super->s_last_error_time, &super->s_last_error_time_hi);
     superblock_seal(geometry, super);
 }
 
@@ -35,7 +34,7 @@ int superblock_mark_mounted(struct fs *fs)
     if (geometry->has_dir_index && !(super->s_flags & EXT2_FLAGS_SIGNED_HASH))
         super->s_flags |=
             geometry->hash_is_unsigned ? EXT2_FLAGS_UNSIGNED_HASH : EXT2_FLAGS_SIGNED_HASH;
-    stamp(&super->s_mtime, &super->s_mtime_hi);
+    stamp(volume_clock(&fs->volume), &super->s_mtime, &super->s_mtime_hi);
     return superblock_mark_in_use(fs);
 }
 
@@ -75,7 +74,7 @@ int superblock_mark_clean(struct fs *fs)
     store_free_counts(volume);
     super->s_feature_incompat &= ~EXT3_FEATURE_INCOMPAT_RECOVER;
     super->s_state |= fs->was_valid ? EXT2_VALID_FS : 0;
-    stamp(&super->s_wtime, &super->s_wtime_hi);
+    stamp(volume_clock(volume), &super->s_wtime, &super->s_wtime_hi);
     int err = write_block(fs, volume->super_buffer->data);
     if (err)
         super->s_wtime = former_wtime;

@@ -12,9 +12,9 @@ enum fs_opens fs_judge_opens(struct fs *fs, bool may_be_remounted)
 {
     /*
      * Only an open can give ENOKEY, or load a verity descriptor. A client that owns the times
-     * leaves more to it as well.
+     * leaves more to it as well, and so does a reproducible image.
      */
-    if (fs->volume.journal || fs->config.client_owns_times ||
+    if (fs->volume.journal || fs->config.client_owns_times || fs->config.is_reproducible ||
         (~fs->volume.geometry.foreign_inode_flags & (EXT4_ENCRYPT_FL | EXT4_VERITY_FL)))
         return FS_OPENS_NEEDED;
     enum fs_opens need =

@@ -177,7 +177,9 @@ static int accept_write(struct write_request *request)
 static int keep_write(const struct write_request *request, unsigned errors_before)
 {
     struct inode *inode = request->file->inode;
-    bool must_keep = request->fs->files.policy.writes_through && !inode_is_ghost(inode);
+    const struct fs *fs = request->fs;
+    bool must_keep =
+        fs->config.is_reproducible || (fs->files.policy.writes_through && !inode_is_ghost(inode));
     if (must_keep)
         file_write_through(inode, 0, UINT64_MAX, WRITEBACK_ALL);
     bool has_failed = as_file(inode)->write_errors != errors_before;

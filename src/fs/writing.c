@@ -101,6 +101,7 @@ static int start_journal(struct fs *fs)
         .mode = fs->config.commit_mode,
         .keeps_standing = keeps_standing(fs),
         .logs_all_data = fs->config.data_mode == DATA_JOURNAL,
+        .erases_log = fs->config.is_reproducible,
         .has_64bit = volume->geometry.has_64bit,
         .has_checksums = volume->geometry.has_checksums,
         .has_fast_commit = volume->super->s_feature_compat & EXT4_FEATURE_COMPAT_FAST_COMMIT,
@@ -132,9 +133,12 @@ static int prepare_for_changes(struct fs *fs)
     struct data_policy policy = {
         .logs_all_data = fs->config.data_mode == DATA_JOURNAL,
         .syncs_in_one_write = fs->config.commit_mode == COMMIT_AUTO && volume->geometry.has_journal,
-        .writes_through = keeps_standing(fs),
+        .writes_through = keeps_standing(fs) || fs->config.is_reproducible,
+        .places_each_block = fs->config.is_reproducible,
         .logs_new_data = keeps_standing(fs) && volume->geometry.has_journal,
     };
+    if (fs->config.is_reproducible)
+        reproducible_start(fs);
     flusher_start(&fs->files, policy);
     /* Last, since this tells calls on other workers that the rest is ready. */
     volume->journal = fs->journal;

@@ -19,11 +19,12 @@ static ssize_t peek(const struct caller *caller, struct inode *inode, uint64_t o
 struct caller caller_of(fuse_req_t req)
 {
     const struct fuse_ctx *context = fuse_req_ctx(req);
+    const struct owners *owners = &server_of(req)->options->owners;
     return (struct caller){
-        .uid = context->uid,
-        .gid = context->gid,
+        .uid = owners->has_new_owner ? owners->new_uid : context->uid,
+        .gid = owners->has_new_owner ? owners->new_gid : context->gid,
         .umask = context->umask,
-        .acts_as_root = server_of(req)->options->owners.fakes_root,
+        .acts_as_root = owners->fakes_root,
         .drops_setid = current_request()->drops_setid,
         .peek = peek,
         .has_group = has_group,
@@ -82,6 +83,11 @@ static void handle_init(void *context, struct fuse_conn_info *connection)
     connection->time_gran = server->stores_whole_seconds ? NS_PER_S : 1;
     unsigned offered_readahead = connection->max_readahead;
     fuse_apply_conn_info_opts(options->connection, connection);
+    /* One request at a time for each operation, and only for the pages that it touches. */
+    if (options->fs.is_reproducible) {
+        connection->want &= ~(FUSE_CAP_ASYNC_READ | FUSE_CAP_ASYNC_DIO);
+        connection->max_readahead = 0;
+    }
     server->may_widen_readahead = connection->max_readahead == offered_readahead;
     server->can_skip_opendir = connection->capable & FUSE_CAP_NO_OPENDIR_SUPPORT;
     /* libfuse's splicing skips our transports. An atomic O_TRUNC precedes the kernel's checks. */

@@ -36,6 +36,7 @@ static void put_setup(struct report *report, const struct server *server)
     report_value(report, "inodes", "%zu", fs_inodes_in_memory(server->fs));
     report_flag(report, "io_uring", server->sched->ring_error == 0);
     report_flag(report, "fixed_buffers", server->device->use_fixed_buffers);
+    report_flag(report, "reproducible", options->fs.is_reproducible);
     report_flag(report, "read_only", fs_is_read_only(server->fs));
 }
 

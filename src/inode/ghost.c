@@ -89,6 +89,8 @@ static int change_all(struct handle *handle, struct inode *inode, const struct h
 int ghost_make(struct handle *handle, struct inode *inode, const struct holdings *holdings)
 {
     ASSERT_INODE_EXCLUSIVE(inode);
+    inode->is_unlinked = true;
+    inode->table->unlinked_count++;
     if (holdings->error || xattr_unshare_block(handle, inode) != 0)
         return orphan_add(handle, inode);
     inode->map.is_disowned = true;
@@ -101,6 +103,9 @@ int ghost_make(struct handle *handle, struct inode *inode, const struct holdings
 int ghost_revive(struct handle *handle, struct inode *inode, const struct holdings *holdings)
 {
     ASSERT_INODE_EXCLUSIVE(inode);
+    if (inode->is_unlinked)
+        inode->table->unlinked_count--;
+    inode->is_unlinked = false;
     if (!inode_is_ghost(inode))
         return orphan_remove(handle, inode);
     inode->map.is_disowned = false;

@@ -30,6 +30,7 @@ struct inode {
     uint16_t type;         /* S_IFMT bits; never changes, so needs no lock */
     uint8_t state;         /* under its shard's mutex */
     bool is_orphan;        /* changes under the volume's super_lock */
+    bool is_unlinked;      /* and so in the table's count */
     bool is_being_made;    /* until it has a name, or is a ghost */
     bool has_stale_times;  /* newer here than in the record's buffer */
     bool lacks_capability; /* known to have no security.capability */
@@ -73,7 +74,8 @@ struct inode_table {
     size_t object_bytes; /* of the zeroed object that begins with each inode */
     struct inode_shard *shards;
     _Atomic size_t count;
-    atomic_uint deletions; /* in progress */
+    atomic_uint deletions;      /* in progress */
+    atomic_uint unlinked_count; /* of those that are in memory */
 
     bool ignores_acls;
     bool has_16bit_ids;

@@ -143,13 +143,13 @@ struct usage_change {
 
 /* The usage may be too low already, if a tool that keeps no quota has written to the volume. */
 static void change_count(uint64_t *used, int64_t change, uint64_t soft_limit, uint64_t *grace_ends,
-                         uint32_t grace_s)
+                         uint32_t grace_s, int64_t now_s)
 {
     *used = change < 0 && (uint64_t)-change > *used ? 0 : *used + change;
     if (soft_limit == 0 || *used <= soft_limit)
         *grace_ends = 0;
     else if (!*grace_ends && grace_s && change > 0)
-        *grace_ends = wall_clock().tv_sec + grace_s;
+        *grace_ends = now_s + grace_s;
 }
 
 static int change_entry(struct handle *handle, struct quota *quota, enum quota_kind kind,
@@ -165,10 +165,13 @@ static int change_entry(struct handle *handle, struct quota *quota, enum quota_k
     int err = quota_file_find(file, id, &spot);
     struct quota_entry *entry = spot.entry;
     if (entry) {
+        int64_t now_s = volume_clock(file->inode->volume).tv_sec;
         change_count(&entry->bytes, change.bytes, entry->soft_limit_kib * KIB,
-                     &entry->space_grace_ends, is_enforced ? file->header->space_grace_s : 0);
+                     &entry->space_grace_ends, is_enforced ? file->header->space_grace_s : 0,
+                     now_s);
         change_count(&entry->inodes, change.inodes, entry->inode_soft_limit,
-                     &entry->inode_grace_ends, is_enforced ? file->header->inode_grace_s : 0);
+                     &entry->inode_grace_ends, is_enforced ? file->header->inode_grace_s : 0,
+                     now_s);
         quota_entry_keep_in_use(entry);
         journal_dirty(handle, spot.buffer);
     }

@@ -10,7 +10,7 @@ int inode_damaged(struct inode *inode, const char *problem)
 
 struct timespec inode_now(const struct inode *inode)
 {
-    return inode_time_clamp(inode->record.extra_bytes, wall_clock());
+    return inode_time_clamp(inode->record.extra_bytes, volume_clock(inode->volume));
 }
 
 void inode_touch_contents(struct inode *inode)
@@ -304,7 +304,7 @@ int inode_mark_deleted(struct handle *handle, struct inode *inode)
     encode_record(inode, emptied, slot.bytes);
     /* A smaller value would look like a link in the orphan list. */
     ((struct ext2_inode *)slot.bytes)->i_dtime =
-        max_u64((uint32_t)wall_clock().tv_sec, geometry->inode_count);
+        max_u64((uint32_t)volume_clock(inode->volume).tv_sec, geometry->inode_count);
     inode_slot_close(handle, inode, &slot);
     return quota_follow_slot(handle, inode, &before, &(struct inode_record){0});
 }

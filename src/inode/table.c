@@ -333,6 +333,8 @@ void inode_put(struct inode *inode)
         inode_delete(inode);
     orphan_abandon(inode);
     inode_unhash(inode);
+    if (inode->is_unlinked)
+        table->unlinked_count--;
     free(inode);
     if (is_unlinked)
         table->deletions--;

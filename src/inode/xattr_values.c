@@ -174,7 +174,9 @@ static struct inode *find_equal(struct inode *owner, const struct xattr *xattr, 
 {
     uint32_t ino = *recent_slot(owner, checksum);
     struct inode *holder;
-    if (!ino || inode_get(owner->table, ino, INODE_OF_XATTR, &holder) != 0)
+    /* Whether an equal value is still there depends on when its owner was forgotten. */
+    if (!ino || owner->volume->quarantine ||
+        inode_get(owner->table, ino, INODE_OF_XATTR, &holder) != 0)
         return NULL;
     uint8_t *value = must_alloc(xattr->value_bytes);
     bool is_equal = (uint32_t)holder->record.atime.tv_sec == checksum &&

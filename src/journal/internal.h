@@ -84,10 +84,12 @@ struct journal {
     struct jbd2_super super; /* as it was opened or activated; the tail moves only on disk */
     struct jbd2_super opened_super;
     uint8_t *super_block;
+    uint8_t *opened_super_block; /* under `erases_log` */
     size_t max_transaction_blocks;
     atomic_bool is_aborted;
     struct service checkpointer;
-    uint64_t last_commit_seconds; /* the committer's own */
+    uint64_t last_commit_seconds; /* the committer's own, as is the next */
+    uint32_t written_end;         /* from here on the log holds zeros, under `erases_log` */
 
     pthread_mutex_t mutex;
     struct transaction *running;

@@ -62,6 +62,7 @@ struct journal_config {
     bool has_checksums;
     bool keeps_standing; /* see journal_stand(); only with COMMIT_AUTO */
     bool logs_all_data;
+    bool erases_log;      /* at each rest, which then leaves no trace of what was logged */
     bool has_fast_commit; /* the volume's feature; we write none */
     /* Says if a recovery from here would have orphans to clean up. No handle is open. */
     bool (*has_orphans)(void *context);

@@ -192,6 +192,21 @@ int journal_wake(struct journal *journal)
     return has_log(journal) ? log_write_tail(journal, journal->super.first, tid) : 0;
 }
 
+static int zero_written_blocks(struct journal *journal)
+{
+    uint64_t block_bytes = journal->super.block_bytes;
+    int err = 0;
+    for (size_t i = 0; !err && i < journal->extent_count; i++) {
+        uint32_t first = max_u64(journal->extents[i].lblk, journal->super.first);
+        uint32_t end = min_u64(extent_end(&journal->extents[i]), journal->written_end);
+        if (first < end)
+            err = device_zero(journal->log_device, log_offset(journal, first),
+                              (end - first) * block_bytes);
+    }
+    journal->written_end = 0;
+    return err ? err : device_flush(journal->log_device);
+}
+
 int log_mark_empty(struct journal *journal)
 {
     struct jbd2_super super = journal->super;
@@ -200,6 +215,15 @@ int log_mark_empty(struct journal *journal)
     /* After a crash, the v1 checksum that we found was our own. */
     super.compat = journal->opened_super.compat & ~JBD2_COMPAT_CHECKSUM;
     super.incompat = journal->opened_super.incompat & ~JBD2_INCOMPAT_ASYNC_COMMIT;
+    int err = write_super(journal, &super);
+    if (err || !journal->config.erases_log)
+        return err;
+    /* An earlier number is safe only once no block of the log can be taken for a transaction. */
+    err = zero_written_blocks(journal);
+    if (err)
+        return err;
+    super.sequence = journal->opened_super.sequence;
+    memcpy(journal->super_block, journal->opened_super_block, super.block_bytes);
     return write_super(journal, &super);
 }
 
@@ -217,6 +241,11 @@ int journal_activate(struct journal *journal, struct cache *cache,
     journal->max_transaction_blocks =
         max_u64(min_u64(log_share, cache_share), MIN_TRANSACTION_BLOCKS);
 
+    if (config->erases_log) {
+        journal->opened_super_block =
+            memcpy(must_alloc(super->block_bytes), journal->super_block, super->block_bytes);
+        journal->written_end = super->file_end;
+    }
     tid_t tid = log_fresh_tid(journal);
     journal->committed_tid = tid - 1;
     journal->running = transaction_create(tid);
@@ -234,6 +263,7 @@ void journal_close(struct journal *journal)
     checkpoint_discard(journal);
     if (journal->running)
         transaction_destroy(journal, journal->running);
+    free(journal->opened_super_block);
     free(journal->super_block);
     free(journal->extents);
     free(journal);

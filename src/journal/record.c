@@ -67,6 +67,7 @@ static void put_at_position(struct record *record, const uint8_t *block)
         io_batch_add(&record->batch, log_offset(journal, record->commit->position), block,
                      journal->super.block_bytes);
     record->holds_link_back = false;
+    journal->written_end = max_u64(journal->written_end, record->commit->position + 1);
 }
 
 static void append(struct record *record, const uint8_t *block)

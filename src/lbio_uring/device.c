@@ -80,6 +80,20 @@ int device_discard(struct device *device, uint64_t offset, uint64_t bytes)
     return device->can_discard ? err : -EOPNOTSUPP;
 }
 
+int device_zero(struct device *device, uint64_t offset, uint64_t bytes)
+{
+    int err = device->is_image ? device_discard(device, offset, bytes) : -EOPNOTSUPP;
+    if (err != -EOPNOTSUPP)
+        return err;
+    size_t most = min_u64(bytes, MIB);
+    void *zeros = memset(must_alloc_aligned(SEGMENT_BYTES, most), 0, most);
+    err = 0;
+    for (uint64_t done = 0; !err && done < bytes; done += most)
+        err = transfer(device, IO_WRITE, offset + done, zeros, min_u64(bytes - done, most));
+    free(zeros);
+    return err;
+}
+
 uint64_t device_flush_ticket(struct device *device)
 {
     return device->flushes_started + 1;

@@ -132,6 +132,9 @@ int device_write_fua(struct device *device, uint64_t offset, const void *buffer,
 /* The range's contents are undefined afterwards. */
 int device_discard(struct device *device, uint64_t offset, uint64_t bytes);
 
+/* Like a write of zeros. An image gets a hole, where its host can make one. */
+int device_zero(struct device *device, uint64_t offset, uint64_t bytes);
+
 /*
  * A FLUSH covers only writes that completed before it was sent. A ticket taken after a write's
  * completion names the first such FLUSH, so that callers share one or find it already done.

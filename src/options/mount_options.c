@@ -2,6 +2,7 @@
 #include "options/option.h"
 #include "options/options.h"
 
+#include <ctype.h>
 #include <sys/stat.h>
 
 #define MAX_CACHE_BYTES (1024 * GIB)
@@ -104,6 +105,23 @@ static void parse_source(struct option_text *option, struct source_options *devi
     option_path(option, "journal_path", &device->journal_path);
 }
 
+static void parse_new_owner(struct option_text *option, struct owners *owners)
+{
+    const char *value = option_value(option, "new_owner");
+    if (!value)
+        return;
+    char *colon;
+    char *end = NULL;
+    uint64_t uid = strtoull(value, &colon, 10);
+    uint64_t gid = *colon == ':' && isdigit(colon[1]) ? strtoull(colon + 1, &end, 10) : UINT64_MAX;
+    if (!isdigit(*value) || uid >= UINT32_MAX || gid >= UINT32_MAX || *end)
+        option_reject(option, "two numbers, as UID:GID");
+    owners->new_uid = uid;
+    owners->new_gid = gid;
+    /* Or its maker could not use a new folder, and anyone could make a set-uid program. */
+    owners->has_new_owner = owners->fakes_root = true;
+}
+
 static void parse_owners(struct option_text *option, struct owners *owners)
 {
     struct range id = {0, UINT32_MAX - 1, "a number", false, 10};
@@ -174,6 +192,7 @@ static int take_option(void *context, const char *text, int key UNUSED,
     generic_option_parse(&option, options);
     parse_source(&option, &options->device);
     parse_owners(&option, &options->owners);
+    parse_new_owner(&option, &options->owners);
     parse_process(&option, options);
     if (!option.is_known) {
         observe_fuse_option(&option, options);

@@ -6,12 +6,14 @@
 #include "source/claim.h"
 #include "source/locate.h"
 
+#include <ctype.h>
 #include <getopt.h>
 #include <sched.h>
 #include <stdio.h>
 
 /* Nothing changes the volume behind the kernel's back, so its caches need never expire. */
 #define DEFAULT_TIMEOUT_S 86400.0
+#define LAST_EXT4_SECOND ((UINT64_C(3) << 32) + INT32_MAX)
 
 enum {
     MAX_DEFAULT_WORKERS = 16,
@@ -35,6 +37,7 @@ static const char USAGE[] =
     "  kernel               allow_other,default_permissions,suid,dev\n"
     "  fakeroot             check no permissions\n"
     "  uid=N, gid=N         show everything with this owner\n"
+    "  new_owner=UID:GID    store new files with this owner; implies fakeroot\n"
     "  umask=MASK           show everything with this mode\n"
     "  partition=N          of a whole disk; or offset=BYTES\n"
     "  sb=N                 read the volume through the backup superblock at N KiB\n"
@@ -151,6 +154,24 @@ static bool take_preload_offset(const char *source, struct options *options)
     return options_parse_list(option, options);
 }
 
+static bool take_source_date_epoch(struct options *options)
+{
+    const char *value = getenv("SOURCE_DATE_EPOCH");
+    if (!value || !*value)
+        return true;
+    char *end;
+    uint64_t seconds = strtoull(value, &end, 10);
+    if (!isdigit(*value) || *end || seconds > LAST_EXT4_SECOND)
+        return log_failure(
+            false, "bad SOURCE_DATE_EPOCH %s; it takes seconds since 1970, up to the year 2446",
+            value);
+    options->fs.is_reproducible = true;
+    options->fs.epoch_s = (int64_t)seconds;
+    /* The kernel would choose the times, and when each write arrives. */
+    options->fs.client_owns_times = false;
+    return true;
+}
+
 /* After the last option, which may take back an earlier one. */
 static bool can_honour(const struct ext4_options *ext4)
 {
@@ -188,7 +209,8 @@ static bool parse_flags(int argc, char **argv, struct options *options, int *exi
                            "usage: aiosfs SOURCE MOUNTPOINT [-f] [-o OPTIONS]; see aiosfs --help");
     if (options->device.has_offset && options->device.partition)
         return log_failure(false, "offset= and partition= exclude each other; give one");
-    return can_honour(&options->ext4) && take_preload_offset(argv[optind], options);
+    return can_honour(&options->ext4) && take_preload_offset(argv[optind], options) &&
+           take_source_date_epoch(options);
 }
 
 void options_init(struct options *options)
@@ -227,7 +249,7 @@ bool options_parse(int argc, char **argv, struct options *options, int *exit_cod
         return false;
     }
     options->mountpoint = resolve_mountpoint(argv[optind + 1]);
-    owners_learn_namespace(&options->owners);
+    owners_learn_mounter(&options->owners);
     add_our_fuse_options(options);
     mark_as_ours(options);
     options->connection = fuse_parse_conn_info_opts(&options->fuse);

@@ -93,13 +93,13 @@ static bool change_id(const struct owners *owners, struct ownership *file, enum 
                       uint32_t wanted)
 {
     uint8_t *notes = &file->notes[field];
-    bool gives_new_file_to_root = owners->fakes_root && wanted == 0 && (*notes & NOTE_PROVISIONAL);
+    bool gives_new_file_away = (*notes & NOTE_PROVISIONAL) &&
+                               (owners->has_new_owner || (owners->fakes_root && wanted == 0));
     if (wanted != owners_stand_in(owners, field)) {
         *notes = (*notes & NOTE_MADE) | NOTE_CERTAIN;
     } else if (wanted == file->stored[field]) {
         return true;
-    } else if (wanted != owners_shown(owners, field, file->stored[field]) ||
-               gives_new_file_to_root) {
+    } else if (wanted != owners_shown(owners, field, file->stored[field]) || gives_new_file_away) {
         *notes &= NOTE_MADE | NOTE_PROVISIONAL;
     } else {
         *notes |= NOTE_DOUBTFUL;

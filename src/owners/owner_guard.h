@@ -3,9 +3,9 @@
  * tells them, and nothing marks such a request, so these rules stand in for their intent:
  *
  * 1. A chown or chmod to what the file already shows leaves the stored value. Under fakeroot a new
- * file can still be given to root. 2. A new file that takes the place of another takes its stored
- * owner too (fuse/replacement.h). 3. A set-id bit is refused where it would go with another id than
- * its setter may have meant.
+ *    file can still be given to root, and under new_owner to anyone.
+ * 2. A new file that takes the place of another takes its stored owner too (fuse/replacement.h).
+ * 3. A set-id bit is refused where it would go with another id than its setter may have meant.
  *
  * The kernel locks an inode for each request that changes it, so what is read here stays true.
  */

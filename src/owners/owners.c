@@ -17,8 +17,12 @@ static void read_map(const char *path, struct id_map *map)
         fclose(file);
 }
 
-void owners_learn_namespace(struct owners *owners)
+void owners_learn_mounter(struct owners *owners)
 {
+    /* Whatever we would allow, the kernel lets only a file's owner set an ACL, as install(1) does.
+     */
+    if (owners->has_new_owner && owners->uid == AS_STORED && geteuid() != 0)
+        owners->uid = geteuid();
     if (owners->fakes_root) {
         read_map("/proc/self/uid_map", &owners->users);
         read_map("/proc/self/gid_map", &owners->groups);

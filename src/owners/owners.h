@@ -25,6 +25,9 @@ struct owners {
     uint32_t uid;
     uint32_t gid;
     uint32_t umask;
+    bool has_new_owner; /* which new files are stored with, whoever makes them */
+    uint32_t new_uid;
+    uint32_t new_gid;
     struct id_map users;
     struct id_map groups;
 };
@@ -42,7 +45,7 @@ static inline mode_t setid_bit_of(enum field field)
     return field == FIELD_USER ? S_ISUID : S_ISGID;
 }
 
-void owners_learn_namespace(struct owners *owners);
+void owners_learn_mounter(struct owners *owners);
 bool owners_hide_anything(const struct owners *owners);
 /* What is shown in the place of every hidden value, or AS_STORED if none is hidden. */
 uint32_t owners_stand_in(const struct owners *owners, enum field field);

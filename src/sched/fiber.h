@@ -17,6 +17,7 @@ typedef void fiber_fn(void *argument);
 
 /* Lock order, outermost first. Leaf pthread mutexes come after all of these. */
 enum lock_rank {
+    RANK_QUARANTINE,
     RANK_CONTENTS,
     RANK_RANGE,
     RANK_RENAME,

@@ -25,12 +25,18 @@ struct partition_table {
     size_t ext_count;
 };
 
-char *locate_source(const char *source)
+bool source_is_tag(const char *source)
 {
     static const char *const tags[] = {"LABEL=", "UUID=", "PARTLABEL=", "PARTUUID="};
-    for (size_t i = 0; i < ARRAY_LEN(tags); i++) {
-        if (strncmp(source, tags[i], strlen(tags[i])) != 0)
-            continue;
+    for (size_t i = 0; i < ARRAY_LEN(tags); i++)
+        if (strncmp(source, tags[i], strlen(tags[i])) == 0)
+            return true;
+    return false;
+}
+
+char *locate_source(const char *source)
+{
+    if (source_is_tag(source)) {
         char *path = blkid_evaluate_tag(source, NULL, NULL);
         if (!path)
             log_line("no device has %s; blkid lists those there are", source);

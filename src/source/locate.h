@@ -3,6 +3,8 @@
 
 #include "source/source.h"
 
+/* As LABEL=NAME is. */
+bool source_is_tag(const char *source);
 /*
  * For a path or a tag such as LABEL=: a path to free() that holds in any working directory, or
  * NULL.

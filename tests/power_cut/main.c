@@ -15,7 +15,8 @@
 
 static const char USAGE[] =
     "usage: power_cut [--seed N] [--states N] [--jobs N] [--drive|--image] [--overlap|--serial] "
-    "[--data-journal] [--log-device] [--format FAMILY] [--save FILE] [--break SAFEGUARD]; "
+    "[--data-journal] [--log-device] [--reproducible] [--format FAMILY] [--save FILE] [--break "
+    "SAFEGUARD]; "
     "volumes.c names the families, and breaks.c the safeguards";
 
 static struct {
@@ -66,6 +67,9 @@ static bool take_option(int letter, const char *value)
     case 'J':
         options.trial.config.data_mode = DATA_JOURNAL;
         return true;
+    case 'R':
+        options.trial.config.is_reproducible = true;
+        return true;
     case 'L':
         options.trial.has_log_device = true;
         return true;
@@ -85,19 +89,13 @@ static bool take_option(int letter, const char *value)
 static bool parse_arguments(int argc, char **argv)
 {
     static const struct option known[] = {
-        {"seed", required_argument, NULL, 's'},
-        {"states", required_argument, NULL, 'n'},
-        {"jobs", required_argument, NULL, 'j'},
-        {"drive", no_argument, NULL, 'D'},
-        {"image", no_argument, NULL, 'I'},
-        {"overlap", no_argument, NULL, 'O'},
-        {"serial", no_argument, NULL, 'S'},
-        {"data-journal", no_argument, NULL, 'J'},
-        {"format", required_argument, NULL, 'f'},
-        {"save", required_argument, NULL, 'k'},
-        {"break", required_argument, NULL, 'b'},
-        {"log-device", no_argument, NULL, 'L'},
-        {0},
+        {"seed", required_argument, NULL, 's'},   {"states", required_argument, NULL, 'n'},
+        {"jobs", required_argument, NULL, 'j'},   {"drive", no_argument, NULL, 'D'},
+        {"image", no_argument, NULL, 'I'},        {"overlap", no_argument, NULL, 'O'},
+        {"serial", no_argument, NULL, 'S'},       {"data-journal", no_argument, NULL, 'J'},
+        {"format", required_argument, NULL, 'f'}, {"save", required_argument, NULL, 'k'},
+        {"break", required_argument, NULL, 'b'},  {"log-device", no_argument, NULL, 'L'},
+        {"reproducible", no_argument, NULL, 'R'}, {0},
     };
     for (int letter; (letter = getopt_long(argc, argv, "", known, NULL)) != -1;)
         if (!take_option(letter, optarg))

@@ -28,6 +28,7 @@ SLOW = (
     "test_power_cuts.py",
     "test_compare.py",
     "test_mmp.py",
+    "test_reproducible.py",
 )
 
 
@@ -50,6 +51,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "needs_outside_files: may be skipped, even with CI=true")
     os.umask(0o022)
     os.environ["LC_ALL"] = "C"
+    os.environ.pop("SOURCE_DATE_EPOCH", None)
     os.environ["PATH"] += ":/usr/sbin:/sbin"
     calls.adopt_orphans()
     # A process that inherits an ignored SIGINT would pass that on to the daemon.

@@ -141,3 +141,34 @@ def test_the_live_view_has_rates_and_ends_with_the_mount(lab):
         mount.detach()
         assert watch.wait(30) == 0
     assert mount.wait() == 0
+
+
+def test_umount_takes_the_source_and_ends_each_of_its_mounts(lab, medium):
+    mount = lab.mount_on(medium, lab.image())
+    other = lab.mount(lab.image())
+    bound, link = lab.new_folder("bound"), lab.new_path("link")
+    run("mount", "--bind", mount.root, bound)
+    link.symlink_to(mount.source)
+    (bound / "file").write_bytes(b"kept")
+    assert run(AIOSCTL, "umount", link.name, cwd=lab.folder).stderr == ""
+    assert mount.has_exited()
+    assert not {mount.root, bound} & mounts().keys()
+    assert other.is_mounted()
+    mount.image.assert_clean()
+    assert "nor the source" in run(AIOSCTL, "umount", link, check=False).stderr
+
+
+def test_umount_of_a_source_spares_a_mount_that_hides_it(lab):
+    below, above = lab.mount(lab.image()), lab.mount(lab.image())
+    run("mount", "--move", above.root, below.root)
+    result = run(AIOSCTL, "umount", below.source, check=False)
+    assert (result.returncode, "hides" in result.stderr) == (1, True)
+    assert mounts()[below.root]["source"] == str(above.source)
+    run(AIOSCTL, "umount", above.source)
+
+
+def test_umount_of_a_source_clears_away_its_dead_mount(lab):
+    mount = lab.mount(lab.image())
+    mount.kill()
+    assert "had died" in run(AIOSCTL, "umount", mount.source, check=False).stderr
+    assert not mount.is_mounted()

@@ -255,3 +255,44 @@ def test_copy_up_into_an_overlay_whose_owner_is_hidden(edit, overlay):
     # The kernel's overlay sets the owner after the mode, which on FUSE clears the set-id bits.
     assert after["upper/folder/su"] == (0, 0, 0o4755 if "fuse" in overlay else 0o755)
     assert (after["upper"], after["upper/shadow"]) == (files["upper/"], files["upper/shadow"])
+
+
+def test_new_owner_is_stored_with_every_new_file(lab, sandbox):
+    image = sandbox.take(lab.image())
+    script = """
+        aiosfs image mnt -o new_owner=7:70000
+        findmnt -no OPTIONS mnt | grep -q nosuid,nodev
+        mkdir mnt/folder mnt/shared
+        touch mnt/folder/file mnt/given
+        ln -s file mnt/folder/link
+        mkfifo mnt/folder/pipe
+        chown 3:4 mnt/given mnt/shared
+        chmod g+s mnt/shared
+        touch mnt/shared/file mnt/mine
+        chown nobody mnt/mine
+        install -m 4750 /bin/true mnt/folder/program
+        ln mnt/folder/program mnt/folder/twin
+        sed -i s/a/b/ mnt/given
+        mkdir -m 1777 mnt/sticky
+        touch mnt/sticky/file
+        rm mnt/sticky/file
+        aiosctl umount mnt
+    """
+    sandbox.run(script)
+    with lab.kernel(image, "ro") as root:
+        found = {
+            str(path.relative_to(root)): (path.lstat().st_uid, path.lstat().st_gid)
+            for path in root.rglob("*")
+        }
+    assert {found[f"folder{name}"] for name in ("", "/file", "/link", "/pipe", "/twin")} == {
+        (7, 70000)
+    }
+    assert (found["given"], found["shared/file"]) == ((3, 4), (7, 4))
+    assert found["mine"] == (65534, 70000)
+
+
+@pytest.mark.parametrize(
+    "value", ["", "0", "root:root", "0:", ":0", "0:0:0", "-1:0", "0:4294967295"]
+)
+def test_a_bad_new_owner_is_refused(lab, value):
+    assert "UID:GID" in lab.refusal(lab.image(), "-o", f"new_owner={value}", status=1)

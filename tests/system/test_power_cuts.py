@@ -31,6 +31,7 @@ def rig(*arguments):
         (50, "--format sealed"),
         (50, "--format mmp"),
         (200, "--log-device"),
+        (200, "--reproducible"),
     ],
 )
 def test_every_state_after_a_cut_is_sound(states, mode):

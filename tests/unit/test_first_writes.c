@@ -52,6 +52,7 @@ static size_t mount_image(struct mounted *mounted, int access)
     struct device *device = mounted->drive->device;
     size_t mark = mounted->drive->count;
     device->is_image = device->is_direct = true;
+    device->opener = &DIRECT_OPENER;
     device->read_only = access == O_RDONLY;
     device->fd = open(host_path, access | O_CLOEXEC);
     assert_ok(claim_image(device));

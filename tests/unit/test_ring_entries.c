@@ -40,9 +40,8 @@ size_t protocol_reply_bytes(const uint8_t *message UNUSED)
 
 static void test_a_queue_never_runs_dry_however_often_its_entry_fails(void **state UNUSED)
 {
-    /* So many that this worker has one queue. */
-    struct options options = {.sched.workers = CPU_SETSIZE};
-    struct server server = {.options = &options, .uses_ring = true};
+    struct options options = {.sched.workers = 1};
+    struct server server = {.options = &options, .uses_ring = true, .ring_queues = 1};
     struct endpoint endpoint = {.server = &server, .worker = worker_self()};
     ring_transport_start(&endpoint);
     for (int failures = 0; failures < 2 * RING_SLOTS; failures++) {

@@ -59,7 +59,7 @@ packages_for() {
 			libnvme-dev libext2fs-dev libisal-dev libbsd-dev libmd-dev libblkid-dev libmount-dev \
 			libcap-dev libseccomp-dev e2fsprogs ;;
 		workload) echo git sqlite3 fio attr acl ;;
-		callers) echo fdisk fuse-overlayfs libcap2-bin passwd rsync strace vim xz-utils zstd ;;
+		callers) echo fdisk fuse-overlayfs libcap2-bin passwd rsync strace systemd vim xz-utils zstd ;;
 		guest) echo qemu-system-x86 busybox-static cpio kmod xz-utils dmsetup ;;
 		suites) echo libacl1-dev ca-certificates ;;
 		# Debian 12's cargo is too old; its current one has another name.
