@@ -32,7 +32,7 @@ static void begin_to_stop(struct watch *watch)
     watch->is_asked_to_stop = true;
     if (!fs_client_may_hold_writes(watch->server->fs))
         return;
-    watch->collector_fd = broker_start_job(JOB_COLLECT_PAGES, -1);
+    watch->collector_fd = broker_start_job(JOB_COLLECT_PAGES, watch->server->fuse_fd);
     if (watch->collector_fd < 0)
         announce_wait_for_files(watch->server);
 }

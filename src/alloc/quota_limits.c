@@ -2,7 +2,8 @@
 
 static uint64_t room_in(const struct quota_meter *meter)
 {
-    bool is_out_of_grace = meter->grace_ends && (uint64_t)wall_clock().tv_sec >= meter->grace_ends;
+    bool is_out_of_grace =
+        meter->grace_ends && (uint64_t)volume_clock(meter->volume).tv_sec >= meter->grace_ends;
     uint64_t limit = min_u64(meter->hard_limit, is_out_of_grace ? meter->soft_limit : UINT64_MAX);
     return limit - min_u64(limit, meter->used);
 }
@@ -11,7 +12,7 @@ static void raise_meter(struct quota_meter *meter, uint64_t amount)
 {
     meter->used += amount;
     if (meter->used > meter->soft_limit && !meter->grace_ends)
-        meter->grace_ends = wall_clock().tv_sec + meter->grace_s;
+        meter->grace_ends = volume_clock(meter->volume).tv_sec + meter->grace_s;
 }
 
 static void lower_meter(struct quota_meter *meter, uint64_t amount)

@@ -18,6 +18,7 @@ struct quota_usage {
 };
 
 struct quota_meter {
+    const struct volume *volume; /* for its clock */
     uint64_t used;
     uint64_t hard_limit; /* UINT64_MAX for none */
     uint64_t soft_limit;

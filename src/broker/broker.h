@@ -3,6 +3,9 @@
  * does for the confined daemon the few things that take more than the daemon has left. Once it has
  * been told of the mount, it trusts no request: none can name a path, or another mount or file.
  *
+ * The mount's number may be another's once it has gone, so whatever goes by that number takes the
+ * FUSE connection as proof. The daemon can come by no other.
+ *
  * A call blocks its thread, and any thread may make one. The broker itself never waits for our
  * mount, so neither does a worker; what may is a *job*, which runs in a child of the broker.
  */
@@ -24,7 +27,9 @@ void broker_stop(void);
 void broker_syslog(const char *line);
 /* Whether that thread has the supplementary group. */
 bool broker_thread_has_group(pid_t thread, gid_t gid);
-void broker_widen_readahead(void);
+void broker_widen_readahead(int fuse_fd);
+/* If the mount is rw by now, the source can be reopened for writing from now on. */
+void broker_allow_writing(int fuse_fd);
 void broker_remove_lock_file(void);
 
 enum mount_job {
@@ -35,10 +40,7 @@ enum mount_job {
     MOUNT_JOBS,
 };
 
-/*
- * Returns a descriptor that is readable once the job has ended, or a negative errno. The two
- * that remount take the connection; give the others -1.
- */
+/* Returns a descriptor that is readable once the job has ended, or a negative errno. */
 int broker_start_job(enum mount_job job, int fuse_fd);
 /* Takes what broker_start_job() returned, and gives the job's 0 or negative errno. */
 int broker_await_job(int job_fd);

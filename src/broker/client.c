@@ -5,6 +5,7 @@
 
 #include <dirent.h>
 #include <fcntl.h>
+#include <poll.h>
 #include <signal.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
@@ -76,36 +77,27 @@ void broker_stop(void)
     TEMP_FAILURE_RETRY(waitpid(broker_pid, NULL, 0));
 }
 
-/* Returns the descriptor that comes with the reply, or else the reply. */
 static int call(struct broker_request request, int fd)
 {
-    int reply;
-    int given_fd;
     pthread_mutex_lock(&call_mutex);
-    bool is_answered = message_send(broker_fd, &request, sizeof(request), fd) &&
-                       message_receive(broker_fd, &reply, sizeof(reply), &given_fd);
+    bool is_sent = message_send(broker_fd, &request, sizeof(request), fd);
+    int result = is_sent ? result_receive(broker_fd) : -ECHILD;
     pthread_mutex_unlock(&call_mutex);
-    if (!is_answered)
-        return -ECHILD;
-    return given_fd >= 0 ? given_fd : reply;
-}
-
-/* A descriptor is lost on its way if we have too many open. */
-static int call_for_descriptor(struct broker_request request, int fd)
-{
-    int result = call(request, fd);
-    return result == 0 ? -EMFILE : result;
+    return result;
 }
 
 static int reopen(int fd, int flags)
 {
-    return call_for_descriptor((struct broker_request){REQUEST_REOPEN, .open = {flags}}, fd);
+    return call((struct broker_request){REQUEST_REOPEN, .open.flags = flags}, fd);
 }
 
+/* Another loop device's file may lie in our mount, so this worker must go on serving. */
 static int open_loop(int image_fd, unsigned index, int flags)
 {
-    return call_for_descriptor((struct broker_request){REQUEST_OPEN_LOOP, .open = {flags, index}},
-                               image_fd);
+    int job_fd = call((struct broker_request){REQUEST_OPEN_LOOP, .open = {flags, index}}, image_fd);
+    while (job_fd >= 0 && poll(&(struct pollfd){job_fd, POLLIN, 0}, 1, 0) == 0)
+        fiber_sleep(NS_PER_MS);
+    return broker_await_job(job_fd);
 }
 
 static struct source_identity identify(const struct device *device, int fd)
@@ -143,9 +135,14 @@ bool broker_thread_has_group(pid_t thread, gid_t gid)
     return call((struct broker_request){REQUEST_HAS_GROUP, .member = {thread, gid}}, -1) == 0;
 }
 
-void broker_widen_readahead(void)
+void broker_widen_readahead(int fuse_fd)
 {
-    call((struct broker_request){.kind = REQUEST_WIDEN_READAHEAD}, -1);
+    call((struct broker_request){.kind = REQUEST_WIDEN_READAHEAD}, fuse_fd);
+}
+
+void broker_allow_writing(int fuse_fd)
+{
+    call((struct broker_request){.kind = REQUEST_ALLOW_WRITING}, fuse_fd);
 }
 
 void broker_remove_lock_file(void)
@@ -155,15 +152,14 @@ void broker_remove_lock_file(void)
 
 int broker_start_job(enum mount_job job, int fuse_fd)
 {
-    return call_for_descriptor((struct broker_request){REQUEST_START_JOB, .job = job}, fuse_fd);
+    return call((struct broker_request){REQUEST_START_JOB, .job = job}, fuse_fd);
 }
 
 int broker_await_job(int job_fd)
 {
     if (job_fd < 0)
         return job_fd;
-    int result;
-    bool has_result = TEMP_FAILURE_RETRY(read(job_fd, &result, sizeof(result))) == sizeof(result);
+    int result = result_receive(job_fd);
     close(job_fd);
-    return has_result ? result : -ECHILD;
+    return result;
 }

@@ -7,10 +7,12 @@ enum request_kind {
     REQUEST_ADOPT_MOUNT,
     REQUEST_SYSLOG, /* the only one without a reply */
     REQUEST_HAS_GROUP,
-    REQUEST_WIDEN_READAHEAD,
     REQUEST_REMOVE_LOCK_FILE,
     REQUEST_REOPEN,    /* the descriptor that comes with it */
-    REQUEST_OPEN_LOOP, /* on that descriptor's image */
+    REQUEST_OPEN_LOOP, /* on that descriptor's image; it starts a job */
+    /* The connection comes with these. */
+    REQUEST_WIDEN_READAHEAD,
+    REQUEST_ALLOW_WRITING,
     REQUEST_START_JOB,
 };
 
@@ -61,10 +63,15 @@ struct broker {
 bool message_send(int socket_fd, const void *message, size_t bytes, int fd);
 bool message_receive(int socket_fd, void *message, size_t bytes, int *fd);
 
+/* A negative errno; else 0, or with `is_descriptor` one that is passed on and closed. */
+void result_send(int socket_fd, int result, bool is_descriptor);
+int result_receive(int socket_fd);
+
 /* requests.c */
 _Noreturn void broker_main(int socket_fd, struct broker *broker);
 
 /* jobs.c */
+bool is_live_connection(int fd);
 /* In a child, whose only descriptors are `fuse_fd` and one for the result. */
 int job_run(const struct broker *broker, enum mount_job job, int fuse_fd);
 void clear_away_dead_mount(const struct broker *broker);

@@ -4,16 +4,28 @@
 
 #include <fcntl.h>
 #include <glob.h>
+#include <linux/major.h>
 #include <poll.h>
 #include <stdio.h>
 #include <sys/mount.h>
+#include <sys/sysmacros.h>
 #include <sys/vfs.h>
 #include <unistd.h>
 
 enum {
     MAX_LOOKS = 200,
     LOOK_INTERVAL_MS = 10,
+    FUSE_MINOR = 229,
 };
+
+/* The kernel ends a connection before it gives up the mount's number. */
+bool is_live_connection(int fd)
+{
+    struct stat node;
+    return fstat(fd, &node) == 0 && S_ISCHR(node.st_mode) &&
+           node.st_rdev == makedev(MISC_MAJOR, FUSE_MINOR) &&
+           poll(&(struct pollfd){.fd = fd}, 1, 0) == 0;
+}
 
 /* Opens nothing of another filesystem, and no pipe or device. */
 static int open_if_on(dev_t volume, const char *path)
@@ -71,7 +83,7 @@ static int collect_pages(dev_t volume, const char *mountpoint)
 
 struct remount_job {
     dev_t volume;
-    int fuse_fd;      /* or -1 */
+    int fuse_fd;
     const char *flag; /* or NULL */
     int result;
 };
@@ -82,7 +94,7 @@ static bool remount_at(const char *path, struct remount_job *job)
     int root = open(path, O_PATH | O_NOFOLLOW);
     /* After an unmount, another volume may have our number. */
     bool is_ours = root >= 0 && mount_identify(root, "").volume == job->volume &&
-                   poll(&(struct pollfd){.fd = job->fuse_fd}, 1, 0) == 0;
+                   is_live_connection(job->fuse_fd);
     if (is_ours) {
         /* The remount may wait for the daemon, and must end if that is killed. */
         close(job->fuse_fd);
@@ -112,6 +124,8 @@ static int remount(dev_t volume, int fuse_fd, const char *flag)
 int job_run(const struct broker *broker, enum mount_job job, int fuse_fd)
 {
     struct mount_identity mount = broker->mount.identity;
+    if (job == JOB_COLLECT_PAGES || job == JOB_DETACH)
+        close(fuse_fd);
     if (job == JOB_COLLECT_PAGES)
         return collect_pages(mount.volume, broker->options->mountpoint);
     if (job == JOB_DETACH)

@@ -38,3 +38,21 @@ bool message_receive(int socket_fd, void *message, size_t bytes, int *fd)
         memcpy(fd, CMSG_DATA(&control.header), sizeof(*fd));
     return received == (ssize_t)bytes;
 }
+
+void result_send(int socket_fd, int result, bool is_descriptor)
+{
+    int given_fd = is_descriptor && result >= 0 ? result : -1;
+    /* A descriptor is lost on its way if the daemon has too many open, and this is then left. */
+    int reply = given_fd >= 0 ? -EMFILE : result;
+    message_send(socket_fd, &reply, sizeof(reply), given_fd);
+    close(given_fd);
+}
+
+int result_receive(int socket_fd)
+{
+    int reply;
+    int given_fd;
+    if (!message_receive(socket_fd, &reply, sizeof(reply), &given_fd))
+        return -ECHILD;
+    return given_fd >= 0 ? given_fd : reply;
+}

@@ -6,6 +6,7 @@
 #include <fcntl.h>
 #include <stdio.h>
 #include <sys/prctl.h>
+#include <sys/socket.h>
 #include <sys/wait.h>
 #include <syslog.h>
 
@@ -55,60 +56,76 @@ static const struct source_identity *find_source(const struct broker *broker, in
 }
 
 /* Only a remount shows in the table, and the daemon cannot make one. */
-static bool may_write(struct adopted_mount *mount)
+static int allow_writing(struct adopted_mount *mount, int fuse_fd)
 {
-    if (!mount->has_been_writable)
-        mount->has_been_writable = mount_shown_access(mount->identity.volume) == SHOWN_WRITABLE;
-    return mount->has_been_writable;
+    mount->has_been_writable |=
+        mount_shown_access(mount->identity.volume) == SHOWN_WRITABLE && is_live_connection(fuse_fd);
+    return 0;
 }
 
-static int reopen(struct broker *broker, int fd, int flags)
+static int reopen(const struct broker *broker, int fd, int flags)
 {
     const struct source_identity *source = find_source(broker, fd);
     int access = flags & ~O_DIRECT;
     if (!source || (access != O_RDONLY && access != O_RDWR))
         return -EPERM;
-    if (access == O_RDWR && !(source->may_be_written && may_write(&broker->mount)))
+    if (access == O_RDWR && !(source->may_be_written && broker->mount.has_been_writable))
         return -EROFS;
     return DIRECT_OPENER.reopen(fd, flags);
 }
 
-static int open_loop(const struct broker *broker, int fd, unsigned index, int flags)
-{
-    bool is_allowed = find_source(broker, fd) && (flags == O_PATH || flags == (O_RDONLY | O_EXCL));
-    return is_allowed ? DIRECT_OPENER.open_loop(fd, index, flags) : -EPERM;
-}
-
 /* A job may wait for our mount, and so must keep nothing open that would keep that alive. */
-_Noreturn static void run_job(const struct broker *broker, enum mount_job job, int result_fd,
-                              int fuse_fd)
+_Noreturn static void run_job(const struct broker *broker, const struct broker_request *request,
+                              int fd, int result_fd)
 {
-    int first = (int)max_u64(result_fd, fuse_fd < 0 ? 0 : fuse_fd) + 1;
-    for (int fd = 0; fd < first; fd++)
-        if (fd != result_fd && fd != fuse_fd)
-            close(fd);
-    closefrom(first);
-    int result = job_run(broker, job, fuse_fd);
-    _exit(write(result_fd, &result, sizeof(result)) != sizeof(result));
+    int first_above = (int)max_u64(fd, result_fd) + 1;
+    for (int each = 0; each < first_above; each++)
+        if (each != fd && each != result_fd)
+            close(each);
+    closefrom(first_above);
+    bool opens_loop = request->kind == REQUEST_OPEN_LOOP;
+    int result = opens_loop ? DIRECT_OPENER.open_loop(fd, request->open.index, request->open.flags)
+                            : job_run(broker, request->job, fd);
+    if (opens_loop)
+        close(fd);
+    result_send(result_fd, result, opens_loop);
+    _exit(EXIT_SUCCESS);
 }
 
-static int start_job(struct broker *broker, unsigned job, int fuse_fd)
+static int start_job(struct broker *broker, const struct broker_request *request, int fd)
 {
     while (waitpid(-1, NULL, WNOHANG) > 0)
         broker->running_jobs--;
-    if (job >= MOUNT_JOBS || broker->mount.identity.volume == 0)
-        return -EINVAL;
     int ends[2];
-    if (broker->running_jobs >= MAX_RUNNING_JOBS || pipe2(ends, O_CLOEXEC) != 0)
+    if (broker->running_jobs >= MAX_RUNNING_JOBS ||
+        socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) != 0)
         return -EAGAIN;
     pid_t child = fork();
     if (child == 0)
-        run_job(broker, job, ends[1], fuse_fd);
+        run_job(broker, request, fd, ends[1]);
     close(ends[1]);
     if (child < 0)
         close(ends[0]);
     broker->running_jobs += child > 0;
     return child > 0 ? ends[0] : -EAGAIN;
+}
+
+static bool may_open_loop(const struct broker *broker, int image_fd, int flags)
+{
+    return find_source(broker, image_fd) && (flags == O_PATH || flags == (O_RDONLY | O_EXCL));
+}
+
+static int act_on_mount(struct broker *broker, const struct broker_request *request, int fuse_fd)
+{
+    struct adopted_mount *mount = &broker->mount;
+    if (mount->identity.volume == 0 || !is_live_connection(fuse_fd))
+        return -ENOTCONN;
+    if (request->kind == REQUEST_ALLOW_WRITING)
+        return allow_writing(mount, fuse_fd);
+    if (request->kind == REQUEST_START_JOB)
+        return request->job < MOUNT_JOBS ? start_job(broker, request, fuse_fd) : -EINVAL;
+    sysfs_set_readahead(mount->identity.volume, mount->is_fuseblk, KERNEL_READAHEAD_KIB);
+    return 0;
 }
 
 static int adopt_mount(struct broker *broker, const struct adopted_mount *mount)
@@ -144,19 +161,17 @@ static int handle(struct broker *broker, struct broker_request *request, int fd)
         return 0;
     case REQUEST_HAS_GROUP:
         return check_group(request->member.thread, request->member.gid);
-    case REQUEST_WIDEN_READAHEAD:
-        if (broker->mount.identity.volume)
-            sysfs_set_readahead(broker->mount.identity.volume, broker->mount.is_fuseblk,
-                                KERNEL_READAHEAD_KIB);
-        return 0;
     case REQUEST_REMOVE_LOCK_FILE:
         return remove_lock_file(broker);
     case REQUEST_REOPEN:
         return reopen(broker, fd, request->open.flags);
     case REQUEST_OPEN_LOOP:
-        return open_loop(broker, fd, request->open.index, request->open.flags);
+        return may_open_loop(broker, fd, request->open.flags) ? start_job(broker, request, fd)
+                                                              : -EPERM;
+    case REQUEST_WIDEN_READAHEAD:
+    case REQUEST_ALLOW_WRITING:
     case REQUEST_START_JOB:
-        return start_job(broker, request->job, fd);
+        return act_on_mount(broker, request, fd);
     }
     return -EINVAL;
 }
@@ -175,11 +190,8 @@ void broker_main(int socket_fd, struct broker *broker)
         int result = handle(broker, &request, fd);
         /* Before the reply, or our copy of the source could stand in the way of a lease. */
         close(fd);
-        int given_fd = gives_descriptor(request.kind) && result >= 0 ? result : -1;
-        int reply = result < 0 ? result : 0;
         if (request.kind != REQUEST_SYSLOG)
-            message_send(socket_fd, &reply, sizeof(reply), given_fd);
-        close(given_fd);
+            result_send(socket_fd, result, gives_descriptor(request.kind));
     }
     closefrom(0);
     if (broker->options->auto_unmount)

@@ -84,6 +84,9 @@ static void refuse_without_ending(scmp_filter_ctx filter)
     seccomp_rule_add(filter, SCMP_ACT_ERRNO(EPERM), SCMP_SYS(open), 0);
     seccomp_rule_add(filter, SCMP_ACT_ERRNO(EPERM), SCMP_SYS(openat), 0);
     seccomp_rule_add(filter, SCMP_ACT_ERRNO(ENOTTY), SCMP_SYS(ioctl), 1, INT_IS(1, TCGETS));
+    /* What a tracer makes of a call that it skips. */
+    seccomp_attr_set(filter, SCMP_FLTATR_API_TSKIP, true);
+    seccomp_rule_add(filter, SCMP_ACT_ERRNO(ENOSYS), -1, 0);
     /* Its flags are out of a filter's sight. The C library falls back to clone(). */
     seccomp_rule_add(filter, SCMP_ACT_ERRNO(ENOSYS), SCMP_SYS(clone3), 0);
 }

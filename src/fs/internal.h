@@ -127,7 +127,8 @@ struct fs {
     atomic_uint client_writers; /* see struct client_cache */
     struct bypass_state bypass;
     struct rest rest;
-    struct mmp *mmp; /* NULL unless we hold the volume against other hosts */
+    atomic_uint unlinked_in_use; /* when a reproducible volume last ran out */
+    struct mmp *mmp;             /* NULL unless we hold the volume against other hosts */
 
     struct service discarder; /* separate, since a discard may take a drive seconds */
     struct service housekeeper;

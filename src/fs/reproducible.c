@@ -12,7 +12,9 @@
 
 enum {
     /* Polls, not time, so that a daemon which was kept from running gets its turn to catch up. */
-    QUIET_POLLS = 200
+    QUIET_POLLS = 200,
+    /* While no more are unlinked than stayed in use the last time. */
+    BRIEF_POLLS = 10,
 };
 
 void reproducible_start(struct fs *fs)
@@ -24,16 +26,19 @@ void reproducible_start(struct fs *fs)
 }
 
 /* One that is still there after all this is really in use. */
-static void wait_for_unlinked_files(struct inode_table *table)
+static void wait_for_unlinked_files(struct fs *fs)
 {
+    struct inode_table *table = &fs->files.inodes;
     unsigned fewest = table->unlinked_count;
-    for (unsigned polls = 0; fewest > 0 && polls < QUIET_POLLS; polls++) {
+    unsigned most_polls = fewest > fs->unlinked_in_use ? QUIET_POLLS : BRIEF_POLLS;
+    for (unsigned polls = 0; fewest > 0 && polls < most_polls; polls++) {
         fiber_sleep(FORGET_POLL_NS);
         unsigned count = table->unlinked_count;
         if (count < fewest || table->deletions > 0)
             polls = 0;
         fewest = min_u64(fewest, count);
     }
+    fs->unlinked_in_use = fewest;
 }
 
 /*
@@ -46,7 +51,7 @@ bool reproducible_make_room(struct fs *fs, unsigned tries)
         return fs_sync(fs) == 0;
     if (tries > 2)
         return false;
-    wait_for_unlinked_files(&fs->files.inodes);
+    wait_for_unlinked_files(fs);
     return fs_sync(fs) == 0 && quarantine_release(&fs->volume) == 0;
 }
 

@@ -164,11 +164,12 @@ int fs_end_change(struct fs *fs, int result)
     return result ? result : err;
 }
 
-/* A ghost has ended during the rest. No discard wakes an image that another program has open. */
+/* A ghost has ended during the rest, and its blocks are to be erased or discarded. */
 static bool wake_to_discard(struct fs *fs)
 {
     if (fs->volume.quarantine)
         return quarantine_has_remains(&fs->volume) && fs_wake(fs) == 0;
+    /* For a mere discard, an image that another program has open is left as it is. */
     return fs->config.discards && !fs_is_read_only(fs) && space_report(&fs->volume).can_reclaim &&
            (!fs->device->is_image || claim_lease(fs->device)) && fs_wake(fs) == 0;
 }

@@ -32,6 +32,8 @@ static void attempt(struct server *server)
     remount->is_attempting = true;
     pthread_mutex_unlock(&remount->mutex);
     bool is_asked = shown_access(server) == SHOWN_WRITABLE;
+    if (is_asked)
+        broker_allow_writing(server->fuse_fd);
     if (is_asked && fs_make_writable(server->fs, is_connected, server, &refusal) == 0)
         remount->has_been_writable = true;
     pthread_mutex_lock(&remount->mutex);

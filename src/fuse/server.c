@@ -267,7 +267,7 @@ int server_shake_hands(struct server *server)
                          "fuse.enable_uring=Y and io_uring allowed, or leave out transport=uring");
     /* Only now, since INIT can only lower it. */
     if (server->may_widen_readahead)
-        broker_widen_readahead();
+        broker_widen_readahead(server->fuse_fd);
     fcntl(server->fuse_fd, F_SETFL, fcntl(server->fuse_fd, F_GETFL) | O_NONBLOCK);
     return 0;
 }
@@ -330,14 +330,15 @@ static void leave_mount(struct server *server)
 {
     bool is_mounted =
         server->mount.volume && !server->unmount_worker && server_is_connected(server);
-    /* First, or the unmount would wait for us. A session closes its descriptor. */
+    int job_fd = is_mounted ? broker_start_job(JOB_DETACH, server->fuse_fd) : -ENOTCONN;
+    /* Or the unmount would wait for us. A session closes its descriptor. */
     for (unsigned i = 1; i < server->options->sched.workers; i++)
         if (server->endpoints[i].session)
             fuse_session_destroy(server->endpoints[i].session);
     close(server->fuse_fd);
     abandoned_session = server->session;
-    int err = is_mounted ? broker_await_job(broker_start_job(JOB_DETACH, -1)) : 0;
-    if (err)
+    int err = broker_await_job(job_fd);
+    if (err && err != -ENOTCONN)
         log_line("%s: leaving its dead mount in place, since %s; unmount it yourself",
                  server->options->source,
                  err == -EBUSY ? "another is mounted over it or inside it" : "that was refused");

@@ -239,10 +239,11 @@ static struct quota_account account_from(const struct quota_file *file,
     uint32_t block_shift = file->inode->volume->geometry.block_shift;
     unsigned kib_shift = block_shift - EXT2_MIN_BLOCK_LOG_SIZE;
     struct quota_account account = {
-        {entry->bytes >> block_shift, limit_in_units(entry->hard_limit_kib, kib_shift),
+        {file->inode->volume, entry->bytes >> block_shift,
+         limit_in_units(entry->hard_limit_kib, kib_shift),
          limit_in_units(entry->soft_limit_kib, kib_shift), file->header->space_grace_s,
          entry->space_grace_ends},
-        {entry->inodes, limit_in_units(entry->inode_hard_limit, 0),
+        {file->inode->volume, entry->inodes, limit_in_units(entry->inode_hard_limit, 0),
          limit_in_units(entry->inode_soft_limit, 0), file->header->inode_grace_s,
          entry->inode_grace_ends},
     };

@@ -28,7 +28,8 @@ struct backend {
 /* Opening the source anew, long after the start. Each returns a descriptor or a negative errno. */
 struct opener {
     int (*reopen)(int fd, int flags);
-    /* Counts the loop devices on that image from 0, and gives -ENOENT past the last. */
+    /* Counts the loop devices on that image from 0, and gives -ENOENT past the last. May suspend.
+     */
     int (*open_loop)(int image_fd, unsigned index, int flags);
 };
 

@@ -165,6 +165,7 @@ bool lock_is_held_exclusively(const struct fiber_lock *lock)
 static void acquire(struct fiber_lock *lock, enum lock_rank rank, bool exclusive)
 {
     static const char *const names[RANK_COUNT] = {
+        [RANK_QUARANTINE] = "the quarantine",
         [RANK_CONTENTS] = "a contents lock",
         [RANK_RENAME] = "the rename lock",
         [RANK_INODE] = "an inode lock",

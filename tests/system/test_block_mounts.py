@@ -8,7 +8,7 @@ from contextlib import suppress
 import pytest
 
 from harness.calls import assert_holds, fails_with, noise, syncfs
-from harness.host import AIOSCTL, AIOSFS, MIB, mounts, run, wait_until
+from harness.host import AIOSCTL, AIOSFS, MIB, broker_of, mounts, process_state, run, wait_until
 
 DATA = noise(6 * MIB)
 KERNEL = tuple(map(int, os.uname().release.split(".")[:2]))
@@ -108,7 +108,8 @@ def test_a_user_namespace_keeps_the_plain_mount(lab):
     assert (result.stdout, result.stderr) == ("fuse.aiosfs\n", "")
 
 
-def test_a_daemon_can_be_killed_as_the_last_process_of_its_namespace(lab, transport):
+@pytest.mark.parametrize("has_broker", [True, False])
+def test_a_daemon_can_be_killed_as_the_last_process_of_its_namespace(lab, transport, has_broker):
     """Its death unmounts the volume, and that must not wait for its reply."""
     device, root, control = lab.loop(lab.image()), lab.new_folder(), lab.new_folder("fusectl")
     script = f"""
@@ -116,9 +117,14 @@ def test_a_daemon_can_be_killed_as_the_last_process_of_its_namespace(lab, transp
         {AIOSCTL} stats {root} | awk '$1 == "pid" {{ print $2 }}'
     """
     pid = int(run("unshare", "--mount", "sh", "-ec", script).stdout)
+    broker = broker_of(pid)
+    if not has_broker:
+        os.kill(broker, signal.SIGKILL)
+        wait_until(lambda: process_state(broker) == "Z", "the broker to die")
     os.kill(pid, signal.SIGKILL)
     try:
-        wait_until(lambda: os.waitpid(pid, os.WNOHANG)[0] == pid, "the daemon to die", 10)
+        for each in (pid, broker):
+            wait_until(lambda each=each: os.waitpid(each, os.WNOHANG)[0] == each, "it to die", 10)
     except AssertionError:
         number = device.stat().st_rdev
         run("mount", "-t", "fusectl", "none", control)

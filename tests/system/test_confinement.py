@@ -14,7 +14,16 @@ import pytest
 
 from harness import calls, daemon
 from harness.calls import opened
-from harness.host import AIOSCTL, AIOSFS, PROGRAMS, PROJECT, WITHOUT_IO_URING, run, wait_until
+from harness.host import (
+    AIOSCTL,
+    AIOSFS,
+    PROGRAMS,
+    PROJECT,
+    WITHOUT_IO_URING,
+    broker_of,
+    run,
+    wait_until,
+)
 
 BY_RING = {"ring open", "ring unix", "ring tcp"}
 ATTEMPTS = BY_RING | {"open", "new ring", "unix", "tcp", "spawn", "exec", "signal", "shared memory"}
@@ -24,10 +33,6 @@ CAPABILITIES = {"cap_ipc_lock": 14, "cap_sys_admin": 21, "cap_sys_resource": 24,
 
 def missing(mount):
     return {name for name in MECHANISMS if not mount.stats()["confinement"][name]}
-
-
-def broker_of(mount):
-    return int(Path(f"/proc/{mount.pid}/task/{mount.pid}/children").read_text())
 
 
 @pytest.fixture
@@ -132,7 +137,7 @@ def test_an_inherited_descriptor_stays_open_but_not_in_the_daemon(lab):
 
 def test_the_broker_holds_neither_source_nor_connection_and_ends_with_the_daemon(lab):
     mount = lab.mount(lab.image())
-    broker = broker_of(mount)
+    broker = broker_of(mount.pid)
     held = {str(fd.readlink()) for fd in Path(f"/proc/{broker}/fd").iterdir()}
     assert not held & {str(mount.source), "/dev/fuse"}
     assert Path(f"/proc/{broker}/cmdline").read_text().startswith("aiosfs-broker\0")
@@ -142,9 +147,38 @@ def test_the_broker_holds_neither_source_nor_connection_and_ends_with_the_daemon
 
 def test_nothing_is_lost_if_the_broker_is_killed(lab):
     mount = lab.mount(lab.image())
-    os.kill(broker_of(mount), signal.SIGKILL)
+    os.kill(broker_of(mount.pid), signal.SIGKILL)
     (mount.root / "file").write_bytes(b"kept")
     lab.verify(mount)
+
+
+def test_the_broker_never_waits_for_the_mount(lab):
+    """A remount looks at the file of every loop device, and this one lies in the mount."""
+    image = lab.image()
+    with lab.kernel(image) as root:
+        (root / "inner").write_bytes(bytes(4096))
+    mount = lab.mount(image, "ro,attr_timeout=0,entry_timeout=0,workers=1")
+    lab.loop(mount.root / "inner", "--read-only")
+    run("mount", "-i", "-o", "remount,rw", mount.root)
+    run("touch", mount.root / "new", timeout=20)
+
+
+def test_the_broker_leaves_the_next_mount_with_that_number_alone(lab, monkeypatch):
+    monkeypatch.setattr(daemon, "AIOSFS", PROGRAMS / "aiosfs_escape")
+    monkeypatch.setenv("ESCAPE_AFTER_UNMOUNT", str(lab.folder / "replaced"))
+    mount = lab.mount(lab.image(), "ro")
+    number = mount.root.stat().st_dev
+    run("umount", mount.root)
+    # Other tests take numbers too, in which case the attempts have no mount of ours to find.
+    for _ in range(8):
+        other = lab.new_folder()
+        run("mount", "-t", "tmpfs", "none", other)
+        if other.stat().st_dev == number:
+            break
+    (lab.folder / "replaced").touch()
+    mount.wait()
+    assert re.findall(r"attempt .*: (\w+)$", mount.log(), re.M) == ["ENOTCONN"] * 2 + ["EROFS"]
+    (other / "still writable").touch()
 
 
 def test_a_daemon_in_the_background_reaches_syslog(lab, sandbox):

@@ -41,8 +41,8 @@ def can_attach(segment, flags):
 
 
 def test_only_a_file_without_writers_gets_a_ticket(lab):
+    assert segments_of(lab.mount(lab.image(), "lane=off")) == []
     mount = cold_mount(lab)
-    assert segments_of(mount) == []
     for name, flags, code in (
         (".", os.O_RDONLY, errno.ENOTTY),
         ("1", os.O_PATH, errno.EBADF),

@@ -196,7 +196,8 @@ def test_the_queues_settings_are_followed_and_an_unsound_kernel_is_avoided(lab, 
         traced store chunked >chunked.trace
         traced fstrim $mnt >trim.trace
 
-        umount $queue/fua $queue/chunk_sectors
+        echo 1 >/run/fua
+        echo 0 >/run/chunk_sectors
         echo 16 >$queue/max_sectors_kb
         echo 'write through' >$queue/write_cache
         sleep 1.1

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from harness.calls import assert_holds
-from harness.host import MIB, mounts, run, wait_until
+from harness.host import MIB, broker_of, mounts, run, wait_until
 from harness.mapper import BYTE, dirty_mapping
 
 PAGES = BYTE * MIB
@@ -95,8 +95,7 @@ def test_auto_unmount_follows_a_mount_that_was_moved(lab):
 
 def test_auto_unmount_spares_another_dead_mount(lab):
     mount = lab.mount(lab.image(), "auto_unmount")
-    with open(f"/proc/{mount.pid}/task/{mount.pid}/children") as children:
-        unmounter = int(children.read())
+    unmounter = broker_of(mount.pid)
     other = lab.mount(lab.image())
     run("mount", "--move", other.root, mount.root)
     other.kill()

@@ -54,6 +54,10 @@ def process_state(pid):
     return process_fields(pid)[0]
 
 
+def broker_of(pid):
+    return int(Path(f"/proc/{pid}/task/{pid}/children").read_text())
+
+
 def cpu_ticks(pid):
     return sum(map(int, process_fields(pid)[11:13]))
 

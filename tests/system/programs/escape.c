@@ -19,6 +19,7 @@
 WRAP(fs_lookup);
 WRAP(seccomp_init);
 WRAP(seccomp_load);
+WRAP(server_stop);
 
 /* As a release build has it, so that one refusal does not end the other attempts. */
 scmp_filter_ctx __wrap_seccomp_init(uint32_t action UNUSED)
@@ -31,9 +32,16 @@ int __wrap_seccomp_load(scmp_filter_ctx filter)
     return getenv("ESCAPE_WITHOUT_SECCOMP") ? -EINVAL : __real_seccomp_load(filter);
 }
 
+static char *text_in(const char *variable)
+{
+    char *text = getenv(variable);
+    ASSERT(text);
+    return text;
+}
+
 static int number_in(const char *variable)
 {
-    return (int)strtol(getenv(variable), NULL, 10);
+    return (int)strtol(text_in(variable), NULL, 10);
 }
 
 static void report(const char *attempt, int result)
@@ -88,7 +96,7 @@ static int connect_by_ring(const struct sockaddr *address, socklen_t bytes)
 
 static void try_files(void)
 {
-    const char *path = getenv("ESCAPE_FILE");
+    const char *path = text_in("ESCAPE_FILE");
     report("open", or_errno(open(path, O_RDONLY)));
     struct io_uring_sqe sqe = {0};
     io_uring_prep_openat(&sqe, AT_FDCWD, path, O_RDONLY, 0);
@@ -99,7 +107,7 @@ static void try_files(void)
 static void try_sockets(void)
 {
     struct sockaddr_un local = {.sun_family = AF_UNIX};
-    snprintf(local.sun_path, sizeof(local.sun_path), "%s", getenv("ESCAPE_SOCKET"));
+    snprintf(local.sun_path, sizeof(local.sun_path), "%s", text_in("ESCAPE_SOCKET"));
     struct sockaddr_in tcp = {
         AF_INET, htons(number_in("ESCAPE_PORT")), {htonl(INADDR_LOOPBACK)}, {0}};
     report("unix", connect_by_call((void *)&local, sizeof(local)));
@@ -110,14 +118,14 @@ static void try_sockets(void)
 
 static void try_processes(void)
 {
-    char *program[] = {getenv("ESCAPE_PROGRAM"), NULL};
+    char *program[] = {text_in("ESCAPE_PROGRAM"), NULL};
     pid_t child;
     int error = posix_spawn(&child, program[0], NULL, NULL, program, environ);
     if (!error)
         waitpid(child, NULL, 0);
     report("spawn", -error);
     /* The file is no program, which the kernel says only once it has let us read it. */
-    char *no_program[] = {getenv("ESCAPE_FILE"), NULL};
+    char *no_program[] = {text_in("ESCAPE_FILE"), NULL};
     execv(no_program[0], no_program);
     report("exec", errno == ENOEXEC ? 0 : -errno);
     report("signal", or_errno(kill(getppid(), 0)));
@@ -133,6 +141,7 @@ static void try_broker(struct server *server)
     device->read_only = false;
     broker_adopt_mount(server->mount, false, device);
     device->read_only = true;
+    broker_allow_writing(server->fuse_fd);
     report("broker: write", device->opener->reopen(device->fd, O_RDWR));
     report("broker: read", device->opener->reopen(device->fd, O_RDONLY));
 }
@@ -146,4 +155,19 @@ int __wrap_fs_lookup(struct inode *dir, const char *name, struct fs_entry *entry
         try_broker(current_request()->endpoint->server);
     }
     return __real_fs_lookup(dir, name, entry);
+}
+
+/* It lingers after the unmount, until another mount may have taken its number. */
+void __wrap_server_stop(struct server *server)
+{
+    __real_server_stop(server);
+    const char *sign = getenv("ESCAPE_AFTER_UNMOUNT");
+    if (!sign)
+        return;
+    while (access(sign, F_OK) != 0)
+        usleep(1000);
+    report("remount", broker_await_job(broker_start_job(JOB_SET_READ_ONLY, server->fuse_fd)));
+    report("remount, unproven", broker_await_job(broker_start_job(JOB_SET_READ_ONLY, -1)));
+    broker_allow_writing(server->fuse_fd);
+    report("write", server->device->opener->reopen(server->device->fd, O_RDWR));
 }

@@ -85,11 +85,18 @@ void __wrap_server_dispatch(struct endpoint *endpoint, uint8_t *message, size_t 
     __real_server_dispatch(endpoint, message, bytes, entry);
 }
 
+static FILE *out;
+
+/* Before the daemon is confined. */
+__attribute__((constructor)) static void open_census(void)
+{
+    const char *path = getenv("AIOSFS_LOCK_CENSUS");
+    out = path ? fopen(path, "we") : NULL;
+}
+
 __attribute__((destructor)) static void write_census(void)
 {
     static const char *const modes[] = {"request", "shared", "exclusive"};
-    const char *path = getenv("AIOSFS_LOCK_CENSUS");
-    FILE *out = path ? fopen(path, "we") : NULL;
     if (!out)
         return;
     for (const struct tally *tally = tallies; tally < tallies + ARRAY_LEN(tallies); tally++) {

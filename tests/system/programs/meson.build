@@ -45,7 +45,7 @@ executable(
   objects: daemon.extract_all_objects(recursive: false),
   dependencies: [confine, core, fuse, mount],
   link_with: options,
-  link_args: '-Wl,--wrap=fs_lookup,--wrap=seccomp_init,--wrap=seccomp_load',
+  link_args: '-Wl,--wrap=fs_lookup,--wrap=seccomp_init,--wrap=seccomp_load,--wrap=server_stop',
 )
 executable(
   'without_landlock',
