@@ -1,7 +1,9 @@
 #include "recovery.h"
-#include "format/superblock.h"
+
+#include <stdio.h>
 
 #include "cut.h"
+#include "format/superblock.h"
 #include "kernel.h"
 
 static struct trace trace_from_now(const struct image *image, uint32_t atomic_bytes)
@@ -111,13 +113,35 @@ static void hide_casefold(struct image *image)
     }
 }
 
+/*
+ * Replays and cleans up orphans. It repairs nothing unless the volume is marked as in error.
+ *
+ * e2fsck 1.47.0 loses its place when a truncation empties the first of several leaves, in Linux's
+ * files too. Such a state is put back for the kernel, which would object to a block freed twice.
+ */
+static bool recover_with_e2fsck(struct image *image, enum replayer *replayer)
+{
+    static uint8_t crashed[IMAGE_BYTES];
+    memcpy(crashed, image->bytes, IMAGE_BYTES);
+    char output[OUTPUT_BYTES];
+    int status = image_run_quietly(image, "e2fsck -p", output);
+    if (strstr(output, "Truncating orphaned") && strstr(output, "Already cleared indirect block")) {
+        log_line("e2fsck cannot finish a truncation, so the kernel recovers this state");
+        memcpy(image->bytes, crashed, IMAGE_BYTES);
+        *replayer = BY_KERNEL;
+    } else if (status > 1) {
+        fputs(output, stderr);
+        return false;
+    }
+    return true;
+}
+
 bool recovers_soundly(const struct volume_under_test *volume, enum replayer replayer,
                       const struct history *history, struct crash crash, unsigned *random_state)
 {
     if (replayer == BY_AIOSFS && recover_with_aiosfs(volume, random_state) != 0)
         return false;
-    /* Replays and cleans up orphans. It repairs nothing unless the volume is marked as in error. */
-    if (replayer == BY_E2FSCK && image_run(volume->image, "e2fsck -p", 1) > 1)
+    if (replayer == BY_E2FSCK && !recover_with_e2fsck(volume->image, &replayer))
         return false;
     /* Judged first where possible, since even a read-only kernel mount would finish a recovery. */
     if (replayer != BY_KERNEL && image_check(volume->image) != 0)

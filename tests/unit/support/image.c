@@ -26,14 +26,7 @@ void image_destroy(struct image *image)
     close(image->fd);
 }
 
-static void show(int output_fd)
-{
-    char text[4096];
-    ssize_t bytes = pread(output_fd, text, sizeof(text), 0);
-    fwrite(text, 1, bytes > 0 ? bytes : 0, stderr);
-}
-
-int image_run(const struct image *image, const char *command, int quiet_up_to)
+int image_run_quietly(const struct image *image, const char *command, char output[OUTPUT_BYTES])
 {
     char *copy = must_strdup(command);
     char *words[MAX_NAMES + 2] = {0};
@@ -54,12 +47,20 @@ int image_run(const struct image *image, const char *command, int quiet_up_to)
         fprintf(stderr, "cannot run %s: %s\n", words[0], strerror(error));
     else
         TEMP_FAILURE_RETRY(waitpid(child, &status, 0));
-    status = WIFEXITED(status) ? WEXITSTATUS(status) : 255;
-    if (status > quiet_up_to)
-        show(output_fd);
+    ssize_t bytes = pread(output_fd, output, OUTPUT_BYTES - 1, 0);
+    output[bytes > 0 ? bytes : 0] = '\0';
     posix_spawn_file_actions_destroy(&actions);
     close(output_fd);
     free(copy);
+    return WIFEXITED(status) ? WEXITSTATUS(status) : 255;
+}
+
+int image_run(const struct image *image, const char *command, int quiet_up_to)
+{
+    char output[OUTPUT_BYTES];
+    int status = image_run_quietly(image, command, output);
+    if (status > quiet_up_to)
+        fputs(output, stderr);
     return status;
 }
 

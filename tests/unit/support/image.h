@@ -3,6 +3,10 @@
 
 #include "base/util.h"
 
+enum {
+    OUTPUT_BYTES = 4096
+};
+
 struct image {
     int fd;
     char path[64];
@@ -18,6 +22,8 @@ void image_destroy(struct image *image);
  * Returns its exit status, and shows its output if that is above `quiet_up_to`.
  */
 int image_run(const struct image *image, const char *command, int quiet_up_to);
+/* The same, with the start of its output in `output`. */
+int image_run_quietly(const struct image *image, const char *command, char output[OUTPUT_BYTES]);
 /* As ext4, unless the options have -t. */
 void image_format(struct image *image, const char *mke2fs_options);
 /* e2fsck's exit status, without repairs. */
