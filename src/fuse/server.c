@@ -11,6 +11,7 @@
 #include <linux/fuse.h>
 #include <poll.h>
 #include <stdio.h>
+#include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
@@ -81,6 +82,7 @@ int server_create(struct server *server, struct options *options)
 {
     *server = (struct server){.options = options,
                               .fuse_fd = -1,
+                              .requests_fd = -1,
                               .ended_fd = -1,
                               .mount_table_fd = -1,
                               .outcome_fd = -1,
@@ -133,9 +135,23 @@ static int cannot_start(int err)
     return log_failure(err, "cannot start FUSE: %s %s", strerror(-err), complaint);
 }
 
+/*
+ * A ring that polls the connection itself keeps it open. If we are killed, Linux 6.12 and older
+ * leave the cancelling to the ring's thread, which may by then be unmounting, and waiting for our
+ * reply.
+ */
+static int watch_for_requests(struct server *server)
+{
+    server->requests_fd = epoll_create1(EPOLL_CLOEXEC);
+    bool is_watched =
+        server->requests_fd >= 0 && epoll_ctl(server->requests_fd, EPOLL_CTL_ADD, server->fuse_fd,
+                                              &(struct epoll_event){.events = EPOLLIN}) == 0;
+    return is_watched ? 0 : -errno;
+}
+
 static int connect_endpoints(struct server *server)
 {
-    int err = 0;
+    int err = watch_for_requests(server);
     for (unsigned i = 0; !err && i < server->options->sched.workers; i++) {
         server->endpoints[i] =
             (struct endpoint){.server = server, .worker = &server->sched->workers[i]};
@@ -356,8 +372,8 @@ void server_destroy(struct server *server)
     }
     free(server->endpoints);
     owner_guard_destroy(&server->owner_guard);
-    int fds[] = {server->ended_fd, server->mount_table_fd, server->outcome_fd,
-                 server->pruner.wanted_fd, server->pruner.job_fd};
+    int fds[] = {server->requests_fd, server->ended_fd,         server->mount_table_fd,
+                 server->outcome_fd,  server->pruner.wanted_fd, server->pruner.job_fd};
     for (size_t i = 0; i < ARRAY_LEN(fds); i++)
         if (fds[i] >= 0)
             close(fds[i]);

@@ -43,6 +43,7 @@ struct server {
     struct publisher *publisher;
     struct fuse_session *session; /* that made the mount */
     int fuse_fd;
+    int requests_fd;      /* readable when `fuse_fd` is, but does not keep it open */
     int ended_fd;         /* an eventfd, signalled when the kernel lets go of the mount */
     uint64_t added_flags; /* agreed with the kernel behind the back of libfuse */
     size_t max_write_bytes;

@@ -162,7 +162,7 @@ static void arm(struct dev_listener *listener)
         return;
     listener->is_armed = true;
     struct endpoint *endpoint = listener->endpoint;
-    ring_watch(&endpoint->worker->ring, endpoint->fuse_fd, &listener->readable);
+    ring_watch(&endpoint->worker->ring, endpoint->server->requests_fd, &listener->readable);
 }
 
 static bool take_request(struct dev_listener *listener)

@@ -135,6 +135,26 @@ def test_a_daemon_can_be_killed_as_the_last_process_of_its_namespace(lab, transp
 
 
 @pytest.mark.parametrize("kernel", ["6.12", "6.1"])
+def test_the_last_process_can_be_killed_on_older_kernels(lab, guest, kernel):
+    """It matters which of its threads ends last, so it is tried many times."""
+    script = """
+        for round in $(seq 12); do
+            pid=$(unshare --mount sh -ec "
+                $BUILD/aiosfs /dev/nvme0n1 $mnt -o backend=uring
+                $BUILD/aiosctl stats $mnt" | awk '$1 == "pid" { print $2 }')
+            broker=$(cat /proc/$pid/task/$pid/children)
+            kill -KILL $broker
+            until grep -q zombie /proc/${broker% }/status; do sleep 0.02; done
+            kill -KILL $pid
+            timeout 10 tail -s 0.02 --pid=$pid -f /dev/null
+            echo $round >rounds
+        done
+    """
+    guest.run(lab.image(), script, kernel=kernel, timeout=90)
+    assert guest.text("rounds") == "12\n"
+
+
+@pytest.mark.parametrize("kernel", ["6.12", "6.1"])
 def test_an_nvme_namespace(lab, guest, kernel):
     image = lab.image()
     (guest.folder / "payload").write_bytes(DATA[:MIB])
