@@ -172,12 +172,16 @@ static int set_fields(struct fs *fs, const struct caller *caller, struct inode *
     if (err)
         return inode_store_and_stop(&handle, inode, err);
 
-    struct timespec now = record->ctime = inode_now(inode);
+    struct timespec now = inode_now(inode);
+    /* A kernel that owns the times sends them with a size, unless it left them as they were. */
+    bool moves_times = !(which & SET_SIZE) || !fs->config.client_owns_times;
+    if (moves_times)
+        record->ctime = now;
     if (which & SET_UID)
         record->uid = wanted->st_uid;
     if (which & SET_GID)
         record->gid = wanted->st_gid;
-    if (which & SET_SIZE)
+    if (moves_times && (which & SET_SIZE))
         record->mtime = now;
     if (which & SET_ATIME)
         set_time(inode, &record->atime, wanted->st_atim, now);

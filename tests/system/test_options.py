@@ -126,6 +126,8 @@ def test_writeback_cache_stores_the_times_that_the_kernel_showed(lab, change):
     for number in range(5):
         with opened(mount.root / str(number)) as fd:
             os.write(fd, bytes(100))
+            if number % 2:
+                os.fsync(fd)  # or the write's times would be sent at the close, over any others
             # Within one tick of its clock, the kernel sends no new time.
             for _ in range(10):
                 change(fd, mount.root / str(number))
