@@ -6,8 +6,15 @@
 #endif
 
 #ifdef HAS_ASAN
+#include <sanitizer/asan_interface.h>
 #include <sanitizer/lsan_interface.h>
 #include <semaphore.h>
+
+/* Apptainer preloads a library into its fuse2fs, and passes on no ASAN_OPTIONS. */
+__attribute__((visibility("default"))) const char *__asan_default_options(void)
+{
+    return "verify_asan_link_order=0";
+}
 
 /* The check for leaks traces every thread and reads /proc, so a thread stays unconfined for it. */
 static pthread_t leak_checker;

@@ -59,8 +59,8 @@ def test_an_image_keeps_what_had_returned_at_a_kill(lab, log_medium):
         (mount.root / str(number)).write_bytes(noise(number * 20_000))
     mount.crash()
     if log_medium == "image":
-        lab.loop(journal)
-    with lab.kernel(image) as root:
+        device = lab.loop(journal)  # another test may have taken the number that the volume names
+    with lab.kernel(image, f"rw,journal_path={device}") as root:
         for number in range(30):
             assert_holds(root / str(number), noise(number * 20_000))
     image.assert_clean()
