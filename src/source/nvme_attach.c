@@ -130,12 +130,16 @@ static int allow_one_kernel_thread(struct ring *ring, void *argument UNUSED)
     return io_uring_register_iowq_max_workers(&ring->uring, bounded_and_unbounded);
 }
 
-/* Linux lets anyone send a command that the drive's log lists, with no effect but on the data. */
+/*
+ * Linux lets anyone send a command that the drive's log lists, with no effect but on the data. Of
+ * several controllers it consults the first one's log, even after it has freed that with its owner.
+ */
 static bool needs_admin(int fd, const struct identity *identity)
 {
     static const uint8_t opcodes[] = {nvme_cmd_read, nvme_cmd_write, nvme_cmd_flush, nvme_cmd_dsm};
     struct nvme_cmd_effects_log *log = must_alloc_aligned(NVME_PAGE_BYTES, sizeof(*log));
     bool is_needed = kernel_is_older_than("6.6") ||
+                     (identity->controller.cmic & NVME_CTRL_CMIC_MULTI_CTRL) ||
                      !(identity->controller.lpa & NVME_CTRL_LPA_CMD_EFFECTS) ||
                      nvme_get_log_cmd_effects(fd, NVME_CSI_NVM, log) != 0;
     for (size_t i = 0; !is_needed && i < ARRAY_LEN(opcodes); i++)

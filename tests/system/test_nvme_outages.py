@@ -151,6 +151,25 @@ def test_outages_of_a_multipath_fabric(lab, guest):
     assert_ridden_out(lab, guest, image, ["reset", "change", "failover", "reconnect"])
 
 
+def test_passthrough_outlasts_the_first_controller(lab, guest):
+    """Linux goes on reading that one's freed log of allowed commands, which is zeroed here."""
+    script = """
+        disk=nvme1n1
+        create_target /dev/nvme0n1
+        open_port tcp
+        connect tcp
+        open_port loop
+        connect loop
+        mount_volume /dev/ng1n1 2>/run/log
+        echo 1 >/sys/class/nvme/nvme1/delete_controller
+        sleep 1
+        watch_recovery deleted
+        unmount_volume
+    """
+    run(guest, lab.image(), script, parallel=False, boot_option="init_on_free=1")
+    assert_back_on_passthrough(guest, "deleted")
+
+
 def test_outages_without_multipath_or_a_writable_block_device(lab, guest):
     image = lab.image(VOLUME_BYTES)
     script = """
