@@ -118,9 +118,11 @@ def test_an_image_is_compared_with_a_loop_mount_and_a_project_is_built(lab, fold
 
 
 def test_the_studies_switch_what_they_say(folder):
-    names = "ablation-read-4k", "ablation-lane-4k", "poll-read"
-    result = compare("--device", "fast", *(f"--only={name}" for name in names))
-    ablation, on_the_lane, polling = report_in(folder)["results"]
+    result = compare("--device", "fast", "--only=ablation-read-4k", "--only=poll-read")
+    ablation, polling = report_in(folder)["results"]
+    # The file's end stops these reads. On a busy host, a moment is over before they take the lane.
+    compare("--device", "fast", "--only=ablation-lane-4k", "--seconds=120")
+    (on_the_lane,) = report_in(folder)["results"]
     first, *steps = ablation["rows"][1:]
     assert (first["setup"]["backend"], first["setup"]["poll"]) == ("sync", "off")
     assert [step["setup"]["fixed_buffers"] for step in steps] == [False] * 5 + [True] * 2

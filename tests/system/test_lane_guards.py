@@ -251,10 +251,7 @@ def test_a_client_that_stops_in_mid_read_blocks_nobody(lab, medium):
 def test_a_paused_daemon_has_no_part_in_a_read(lab):
     mount = cold_mount(lab)
     with client(mount, *CLIENT, "for_ever") as child:
-        os.kill(mount.pid, signal.SIGSTOP)
-        try:
+        with mount.paused():
             before = cpu_ticks(child.pid)
             wait_until(lambda: cpu_ticks(child.pid) > before + 10, "the client to go on")
-        finally:
-            os.kill(mount.pid, signal.SIGCONT)
         assert child.poll() is None

@@ -3,12 +3,17 @@
 import ctypes
 import mmap
 import os
+import queue
+import re
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 from harness import calls
 from harness.calls import opened, read_entries
+from harness.host import wait_until
 
 SMALL_BUFFER = 512
 OLD = 1_500_000_000
@@ -100,23 +105,38 @@ def test_a_reader_goes_on_after_its_place_has_left_the_cache(root, left):
         assert [name for name, _ in read_on(fd)] == expected
 
 
-def test_a_temporary_file_beside_a_listing_that_faults_on_the_mount(root, folder):
+def start_until_it_waits(pool, call, *arguments):
+    """Returns once the call sleeps in the kernel for something other than Python's locks."""
+    threads = queue.Queue()
+
+    def begin():
+        threads.put(threading.get_native_id())
+        return call(*arguments)
+
+    future = pool.submit(begin)
+    channel = Path(f"/proc/{threads.get()}/wchan")
+    wait_until(lambda: not re.match("0|.*futex", channel.read_text()), "the call to wait")
+    return future
+
+
+def test_a_temporary_file_beside_a_listing_that_faults_on_the_mount(lab, medium):
     """The kernel does not lock the folder for it, and the listing holds a page of the cache."""
-    (root / "buffer").write_bytes(bytes(mmap.PAGESIZE))
-    with opened(root / "buffer") as backing, ThreadPoolExecutor() as pool:
-
-        def list_into_new_mappings():
-            for _ in range(300):
-                os.listdir(folder)
-                os.posix_fadvise(backing, 0, 0, os.POSIX_FADV_DONTNEED)
-                with (
-                    opened(folder, os.O_RDONLY) as fd,
-                    mmap.mmap(backing, 0, mmap.MAP_PRIVATE) as to,
-                ):
-                    address = ctypes.c_long(ctypes.addressof(ctypes.c_char.from_buffer(to)))
-                    assert calls.libc.getdents64(fd, address, len(to)) > 0
-
-        lister = pool.submit(list_into_new_mappings)
-        while not lister.done():
-            os.close(os.open(folder, os.O_TMPFILE | os.O_WRONLY))
-        lister.result()
+    mount = lab.mount_on(medium, lab.image(), "workers=1")
+    folder = mount.root / "folder"
+    folder.mkdir()
+    (mount.root / "buffer").touch()
+    os.truncate(mount.root / "buffer", mmap.PAGESIZE)
+    with (
+        opened(mount.root / "buffer") as backing,
+        mmap.mmap(backing, 0, mmap.MAP_PRIVATE) as to,
+        opened(folder, os.O_RDONLY) as fd,
+        ThreadPoolExecutor() as pool,
+    ):
+        address = ctypes.c_long(ctypes.addressof(ctypes.c_char.from_buffer(to)))
+        os.listdir(folder)
+        os.stat(folder)
+        with mount.paused():
+            made = start_until_it_waits(pool, os.open, folder, os.O_TMPFILE | os.O_WRONLY)
+            listed = start_until_it_waits(pool, calls.libc.getdents64, fd, address, len(to))
+        os.close(made.result())
+        assert listed.result() == 48

@@ -4,9 +4,9 @@ import json
 import os
 import signal
 import subprocess
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
-from harness.host import AIOSCTL, AIOSFS, mounts, run, wait_until
+from harness.host import AIOSCTL, AIOSFS, mounts, process_state, run, wait_until
 
 MOUNT_TYPES = ("fuse.aiosfs", "fuseblk.aiosfs")
 LIFETIME_S = 150
@@ -56,11 +56,14 @@ class Mount:
     def watch(self, pid):
         """Have another process kill a daemon that hangs: its callers cannot even take signals."""
         self.pid = pid
-        script = (
-            f"read -r -t {LIFETIME_S} || {{ echo 'killed as hung' >>\"$0\"; kill -KILL {pid}; }}"
-        )
+        # Only an aborted connection ends a daemon that waits for one of its callers' pages.
+        script = f"""read -r -t {LIFETIME_S} && exit
+            echo 'killed as hung' >>"$0"; kill -KILL {pid}; umount --force --no-canonicalize "$1"
+        """
         self.watchdog = subprocess.Popen(
-            ["bash", "-c", script, self.log_path], stdin=subprocess.PIPE, start_new_session=True
+            ["bash", "-c", script, self.log_path, self.root],
+            stdin=subprocess.PIPE,
+            start_new_session=True,
         )
 
     def has_exited(self):
@@ -102,6 +105,16 @@ class Mount:
     def make_writable(self):
         run("mount", "-i", "-o", "remount,rw", self.root)
         run(AIOSCTL, "writable", self.root)
+
+    @contextmanager
+    def paused(self):
+        os.kill(self.pid, signal.SIGSTOP)
+        try:
+            threads = os.listdir(f"/proc/{self.pid}/task")
+            wait_until(lambda: all(process_state(tid) == "T" for tid in threads), "aiosfs to stop")
+            yield
+        finally:
+            os.kill(self.pid, signal.SIGCONT)
 
     def kill(self):
         """Send SIGKILL. The dead mount stays until detach(), so that writers fail on it."""
