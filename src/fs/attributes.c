@@ -85,8 +85,7 @@ void touch_atime(struct fs *fs, struct inode *inode)
     inode->has_stale_times = true;
     flusher_queue(inode);
     inode_unlock(inode);
-    fs_allow_rest(fs);
-    fs_note_change(fs);
+    fs_end_minor_change(fs);
 }
 
 static mode_t setid_bits_to_drop(const struct caller *caller, const struct inode *inode)

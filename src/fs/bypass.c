@@ -3,6 +3,7 @@
  * its blocks, and whatever ends that state withdraws the layout first. The finder marks the inode
  * and then looks for writers; a writer counts itself and then looks for the mark.
  */
+#include "base/log.h"
 #include "file/in_flight.h"
 #include "fs/internal.h"
 #include "source/claim.h"
@@ -15,9 +16,7 @@
 #define REST_SHARE 10
 #define REST_SAVING_NS (5 * NS_PER_S)
 /* A lease fails while a reader has the image open, which is for one read. */
-#define READERS_PATIENCE_NS NS_PER_S
-/* Where another program had the image open before, and may well have it still. */
-#define DOUBTFUL_PATIENCE_NS (50 * NS_PER_MS)
+#define READERS_PATIENCE_NS (100 * NS_PER_MS)
 #define LEASE_RETRY_NS (100 * NS_PER_US)
 
 void bypass_withdraw(struct fs *fs, struct inode *inode)
@@ -33,17 +32,35 @@ bool bypass_leave_image(struct fs *fs)
     return fs->device->is_image && hooks && hooks->withdraw_all(hooks);
 }
 
-bool bypass_claim_lease(struct fs *fs)
+static bool has_readers(struct fs *fs)
 {
     struct fs_bypass *hooks = fs->bypass.hooks;
-    uint64_t deadline_ns =
-        monotonic_ns() + (fs->rest.had_lease ? READERS_PATIENCE_NS : DOUBTFUL_PATIENCE_NS);
+    return fs->device->is_image && hooks && hooks->is_image_open(hooks);
+}
+
+bool bypass_claim_lease(struct fs *fs, bool waits)
+{
+    uint64_t deadline_ns = waits ? monotonic_ns() + READERS_PATIENCE_NS : 0;
     for (;; fiber_sleep(LEASE_RETRY_NS)) {
-        bool is_last_try = !hooks->is_image_open(hooks) || monotonic_ns() >= deadline_ns;
+        /* First, or a reader who closes the image in between would pass for another program. */
+        bool had_readers = has_readers(fs);
         bool has_lease = claim_lease(fs->device);
-        if (has_lease || is_last_try)
-            return has_lease;
+        bool is_barred = had_readers && !has_lease;
+        if (is_barred && monotonic_ns() < deadline_ns)
+            continue;
+        if (!atomic_exchange(&fs->bypass.bars_lease, is_barred) && is_barred)
+            log_line("%s: a program under aiosfs-run has it open in mid-read; changes are slow "
+                     "until that read ends",
+                     fs->device->path);
+        return has_lease;
     }
+}
+
+void bypass_note_rest(struct fs *fs, bool is_resting)
+{
+    if (fs->bypass.bars_lease)
+        fs->bypass.bars_lease = has_readers(fs);
+    fs->bypass.may_open_image = is_resting && !fs->bypass.bars_lease;
 }
 
 void bypass_charge(struct fs *fs, uint64_t began_ns)

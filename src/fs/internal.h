@@ -75,13 +75,13 @@ struct rest {
     atomic_bool is_shut; /* while the volume falls asleep or wakes */
     atomic_bool is_resting;
     atomic_bool has_lease;
-    bool had_lease;           /* when it last fell asleep */
     struct image_stamp stamp; /* as the last rest left the image */
 };
 
 struct bypass_state {
     struct fs_bypass *_Atomic hooks; /* NULL until a layout is asked for */
     atomic_bool may_open_image;      /* since we neither hold a lease nor want one */
+    atomic_bool bars_lease;          /* a reader has kept the image open past our patience */
     _Atomic uint64_t last_edit_ns;   /* of a change to more than an access time */
     _Atomic uint64_t may_rest_at_ns;
 };
@@ -149,6 +149,8 @@ void rest_init(struct fs *fs);
 int fs_wake(struct fs *fs);
 /* Ends the change, which on an image now survives a kill. Returns `result` or its own failure. */
 int fs_end_change(struct fs *fs, int result);
+/* The same for a change that need not survive a kill, such as that of an access time. */
+int fs_end_minor_change(struct fs *fs);
 /* For work that a resting volume does not need: false if it rests, else call fs_allow_rest(). */
 bool fs_keep_awake(struct fs *fs);
 void fs_allow_rest(struct fs *fs);
@@ -202,8 +204,10 @@ int end_directory_change(struct fs *fs, struct inode *dir, int result);
 void bypass_withdraw(struct fs *fs, struct inode *inode);
 /* Before an image's lease is taken. True if a reader may still have the image open. */
 bool bypass_leave_image(struct fs *fs);
-/* After that: as claim_lease(), but it waits a while for those readers. May suspend. */
-bool bypass_claim_lease(struct fs *fs);
+/* After that: as claim_lease(), but it can wait a while for those readers. May suspend. */
+bool bypass_claim_lease(struct fs *fs, bool waits);
+/* Once the lease has been dropped. */
+void bypass_note_rest(struct fs *fs, bool is_resting);
 /* The volume has spent the time since then on a rest or a wake, for the sake of readers. */
 void bypass_charge(struct fs *fs, uint64_t began_ns);
 

@@ -4,7 +4,7 @@
  *
  * While an image is awake we hold a lease on it, so that whoever opens it waits for a rest. Without
  * one, which is so while another program has the image open, each change first looks for signs of
- * another writer.
+ * another writer. If a reader on the fast lane is why there is none, each change ends in a rest.
  */
 #include "alloc/quarantine.h"
 #include "fs/internal.h"
@@ -85,7 +85,7 @@ static void wake(struct fs *fs)
 {
     uint64_t began_ns = monotonic_ns();
     bool had_readers = bypass_leave_image(fs);
-    fs->rest.has_lease = had_readers ? bypass_claim_lease(fs) : claim_lease(fs->device);
+    fs->rest.has_lease = bypass_claim_lease(fs, had_readers);
     other_writer_check_after_rest(fs);
     if (!journal_is_aborted(fs->journal) &&
         (superblock_mark_in_use(fs) != 0 || journal_wake(fs->journal) != 0))
@@ -154,14 +154,20 @@ int fs_wake(struct fs *fs)
     return -EROFS;
 }
 
+int fs_end_minor_change(struct fs *fs)
+{
+    fs_allow_rest(fs);
+    fs_note_change(fs);
+    return fs->bypass.bars_lease ? fs_rest(fs) : 0;
+}
+
 int fs_end_change(struct fs *fs, int result)
 {
     xattr_values_reap(&fs->files.inodes);
     int err = journal_stand(fs->journal);
-    fs_allow_rest(fs);
-    fs_note_change(fs);
+    int rest_err = fs_end_minor_change(fs);
     atomic_raise(&fs->bypass.last_edit_ns, fs->last_change_ns);
-    return result ? result : err;
+    return result ? result : err ? err : rest_err;
 }
 
 /* A ghost has ended during the rest, and its blocks are to be erased or discarded. */
@@ -196,7 +202,6 @@ static int fall_asleep(struct fs *fs, bool *is_resting)
     if (err || has_orphans)
         return err;
     *is_resting = true;
-    fs->rest.had_lease = fs->rest.has_lease;
     err = superblock_mark_clean(fs);
     if (err)
         journal_abort(fs->journal, "the volume could not be marked as clean");
@@ -234,7 +239,7 @@ int fs_rest_settled(struct fs *fs)
     fs_record_abort(fs);
     claim_drop_lease(fs->device);
     rest->has_lease = false;
-    fs->bypass.may_open_image = is_resting;
+    bypass_note_rest(fs, is_resting);
     open_gate(rest, is_resting);
     pthread_mutex_unlock(&rest->mutex);
     return journal_is_aborted(fs->journal) ? -EIO : err;

@@ -1,12 +1,11 @@
 /*
  * A thread that does nothing but live. However it ends, with the mount or by a kill, the kernel
- * tells the clients: it clears the thread's id from a robust futex, and signals its pidfds.
+ * tells the clients: it clears the thread's id from its robust futexes, and wakes a waiter on each.
  */
 #pragma once
 
-#include "base/util.h"
+#include "lane/protocol.h"
 
-#include <linux/futex.h>
 #include <pthread.h>
 #include <semaphore.h>
 
@@ -14,11 +13,13 @@ struct keeper {
     pthread_t thread;
     sem_t has_started;
     sem_t may_end;
-    _Atomic uint32_t *futex;
+    struct lane_futex *futexes;
     struct robust_list_head list;
-    struct robust_list entry;
+    struct robust_list entries[LANE_FUTEXES];
 };
 
-/* `*futex` then holds the thread's id, unless the kernel refuses robust futexes. */
-int keeper_start(struct keeper *keeper, _Atomic uint32_t *futex);
+/* The futexes then hold the thread's id, unless the kernel refuses robust ones. */
+int keeper_start(struct keeper *keeper, struct lane_futex futexes[LANE_FUTEXES]);
 void keeper_stop(struct keeper *keeper);
+/* After that: gives the clients a moment to close the device, so that it is not busy. */
+void keeper_wait_for_clients(const struct keeper *keeper);

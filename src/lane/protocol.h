@@ -12,10 +12,14 @@
 #include <limits.h>
 #include <linux/futex.h>
 #include <sys/ioctl.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 enum {
     LANE_FILES = 8192,
     LANE_RUNS = 512 * 1024,
+    LANE_FUTEXES = 2000,
+    LANE_IMAGE_READERS = 2048,
     LANE_COUNT_SHARDS = 64,
     LANE_HISTORY_FILES = 16384,
     LANE_HISTORY_STRETCHES = 128 * 1024,
@@ -30,7 +34,7 @@ struct lane_ticket {
 };
 
 /* On a regular file. A change to anything in this header needs a new number. */
-#define LANE_GET_TICKET _IOR(0xa5, 0xb3, struct lane_ticket)
+#define LANE_GET_TICKET _IOR(0xa5, 0xb4, struct lane_ticket)
 
 /*
  * One file's map. The other fields, its runs and the blocks that they name stay as they are for as
@@ -56,11 +60,10 @@ struct lane_node {
 struct lane_source {
     uint64_t start_bytes;       /* of the volume, within the image or block device */
     uint64_t drive_start_bytes; /* the same, within the NVMe namespace */
-    int64_t reader_byte;        /* see claim_reader_byte() */
     uint32_t lba_bytes;
     uint32_t nsid;
     bool is_direct;
-    bool has_guarded_path; /* only those who may write to it can put another file in its place */
+    bool has_guarded_path; /* only those who may write to a node can put another in its place */
     struct lane_node file; /* the image or block device */
     struct lane_node passthrough; /* if the daemon uses that */
 };
@@ -79,10 +82,22 @@ struct lane_switches {
     struct cache_config cache;
 };
 
+struct lane_futex {
+    _Alignas(void *) _Atomic uint32_t word;
+};
+
+/* Moving the waiters from a futex to itself only counts them. */
+static inline bool lane_futex_has_waiters(const struct lane_futex *futex)
+{
+    return syscall(SYS_futex, &futex->word, FUTEX_REQUEUE, 0, 1L, &futex->word) > 0;
+}
+
 struct lane_maps {
-    /* The id of a thread that lives while these maps are kept. Linux clears it at the end. */
-    _Atomic uint32_t keeper;
-    int32_t pid; /* as the daemon sees it, like `keeper` */
+    /*
+     * Each has the id of a thread that lives while these maps are kept. At the end Linux clears it
+     * and wakes only one waiter, so every ring that holds the device waits on a futex of its own.
+     */
+    struct lane_futex keeper[LANE_FUTEXES];
     int32_t notes_id;
     uint64_t mount_serial; /* random */
     uint64_t mount_device; /* st_dev of its files */
@@ -97,7 +112,7 @@ struct lane_maps {
 
 static inline pid_t lane_keeper(const struct lane_maps *maps)
 {
-    return maps->keeper & FUTEX_TID_MASK;
+    return maps->keeper[0].word & FUTEX_TID_MASK;
 }
 
 enum lane_count {
@@ -112,9 +127,12 @@ struct lane_notes {
     struct {
         CACHE_ALIGNED _Atomic uint64_t of[LANE_COUNT_KINDS];
     } counts[LANE_COUNT_SHARDS];
-    /* Counted before the last look at the ticket, until the image is closed. Kills leave it high.
+    _Atomic uint32_t next_futex; /* of the keeper's, for a ring to try */
+    /*
+     * A thread's id, from before its last look at the ticket until it has closed the image. If it
+     * is killed meanwhile, FUTEX_OWNER_DIED until the daemon has seen that.
      */
-    _Atomic uint32_t image_readers;
+    _Atomic uint32_t image_readers[LANE_IMAGE_READERS];
     /* See client/repeats.c. */
     struct lane_history {
         _Atomic uint64_t canary;

@@ -7,6 +7,8 @@
 /* A map that lacks some blocks is made again no sooner than this. */
 #define PARTIAL_LIFETIME_NS NS_PER_S
 #define RESTART_INTERVAL_NS NS_PER_S
+/* A killed reader's files close after its mark has gone, and its ring's later still. */
+#define KILLED_READER_NS NS_PER_S
 
 enum {
     /* An inode's slot is one of so many, from its number on. */
@@ -38,6 +40,7 @@ struct publisher {
     uint64_t may_restart_at_ns;
     unsigned evictions;
     bool has_issued; /* since withdraw_all() */
+    _Atomic uint64_t killed_readers_gone_at_ns;
     uint64_t collected[LANE_COUNT_KINDS];
 };
 
@@ -105,9 +108,26 @@ static bool withdraw_all(struct fs_bypass *bypass)
     return had_issued;
 }
 
+/* True if a living reader has a mark. It frees those of the killed. */
+static bool sweep_marks(struct publisher *publisher)
+{
+    _Atomic uint32_t *marks = publisher->segments.notes->image_readers;
+    bool has_reader = false;
+    for (unsigned i = 0; i < LANE_IMAGE_READERS; i++) {
+        uint32_t mark = marks[i];
+        has_reader |= (mark & FUTEX_TID_MASK) != 0;
+        if (mark != 0 && !(mark & FUTEX_TID_MASK)) {
+            publisher->killed_readers_gone_at_ns = monotonic_ns() + KILLED_READER_NS;
+            atomic_compare_exchange_strong(&marks[i], &mark, 0);
+        }
+    }
+    return has_reader;
+}
+
 static bool is_image_open(struct fs_bypass *bypass)
 {
-    return CONTAINER_OF(bypass, struct publisher, bypass)->segments.notes->image_readers != 0;
+    struct publisher *publisher = CONTAINER_OF(bypass, struct publisher, bypass);
+    return sweep_marks(publisher) || monotonic_ns() < publisher->killed_readers_gone_at_ns;
 }
 
 struct publisher *publisher_create(struct device *device, const struct lane_config *config)
@@ -145,7 +165,7 @@ static int start_sharing(struct publisher *publisher)
         return -EOPNOTSUPP;
     segments->maps->mount_device = publisher->config.mount_device;
     segments->maps->switches = switches_of(publisher);
-    if (keeper_start(&publisher->keeper, &segments->maps->keeper) != 0)
+    if (keeper_start(&publisher->keeper, segments->maps->keeper) != 0)
         return -EAGAIN;
     publisher->slots = must_zalloc(LANE_FILES * sizeof(*publisher->slots));
     return 0;
@@ -160,7 +180,7 @@ void publisher_stop(struct publisher *publisher)
 void publisher_destroy(struct publisher *publisher)
 {
     if (publisher->slots)
-        claim_wait_for_readers(publisher->device);
+        keeper_wait_for_clients(&publisher->keeper);
     segments_destroy(&publisher->segments);
     free(publisher->slots);
     free(publisher);
@@ -194,6 +214,9 @@ static void publish(struct publisher *publisher, struct slot *slot, const struct
     map->first_run = publisher->next_run;
     map->run_count = layout->count;
     map->generation = random_u64() | 1;
+    /* An image that never wakes must not run out of marks. */
+    if (publisher->device->is_image)
+        sweep_marks(publisher);
     publisher->next_run += layout->count;
     publisher->live_runs += layout->count;
 }

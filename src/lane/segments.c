@@ -1,7 +1,6 @@
 #include "lane/segments.h"
 
 #include "lbio_uring/nvme.h"
-#include "source/claim.h"
 
 #include <libgen.h>
 #include <stdio.h>
@@ -35,7 +34,6 @@ bool segments_describe_source(struct segments *segments, const struct device *de
     struct lane_source *source = &maps->source;
     source->start_bytes = device->start_bytes;
     source->drive_start_bytes = device_drive_position(device, 0);
-    source->reader_byte = claim_reader_byte(device);
     source->lba_bytes = device->lba_bytes;
     source->nsid = device->nvme ? device->nvme->nsid : 0;
     source->is_direct = !device_is_cached_image(device);
@@ -53,11 +51,11 @@ static bool guards(const struct stat *folder, const struct stat *file)
     return !(renamers & ~writers) && (owner == 0 || owner == file->st_uid || owner == geteuid());
 }
 
-struct source_access segments_find_access(const struct device *device)
+static struct source_access access_to(int fd)
 {
     struct stat file;
     char path[PATH_MAX] = "";
-    if (!look_at(device->claim_fds[0], &file, path))
+    if (!look_at(fd, &file, path))
         return (struct source_access){0};
     struct source_access access = {file.st_mode & (S_IRGRP | S_IROTH), file.st_gid, true};
     /* A segment's group bits also go to its maker's group. */
@@ -71,6 +69,14 @@ struct source_access segments_find_access(const struct device *device)
             access.readers &=
                 status.st_gid == file.st_gid && (status.st_mode & S_IXGRP) ? S_IRGRP : 0;
     }
+    return access;
+}
+
+struct source_access segments_find_access(const struct device *device)
+{
+    struct source_access access = access_to(device->claim_fds[0]);
+    if (device->nvme)
+        access.has_guarded_path &= access_to(device->fd).has_guarded_path;
     return access;
 }
 
@@ -108,7 +114,6 @@ void segments_create(struct segments *segments, struct source_access others)
         return;
     }
     maps->source.has_guarded_path = others.has_guarded_path;
-    maps->pid = getpid();
     maps->mount_serial = random_u64() | 1;
     mode_t readers = S_IRUSR | others.readers;
     gid_t group = readers & S_IRGRP ? others.group : getegid();

@@ -13,7 +13,6 @@
 
 /* umount(8) returns before the daemon has let go, so a mount right behind it waits a little. */
 #define CLAIM_PATIENCE_NS (2 * NS_PER_S)
-#define READER_PATIENCE_NS (500 * NS_PER_MS)
 #define STRAY_WRITE_PATIENCE_NS (30 * NS_PER_S)
 /*
  * From FIRST_LOCKED_BYTE on, a byte stands for a sector of an image, and the descriptor that does
@@ -329,11 +328,6 @@ void claim_bypass_network_cache(struct device *device)
             fcntl(device->fd, F_SETFL, fcntl(device->fd, F_GETFL) | O_DIRECT);
 }
 
-off_t claim_reader_byte(const struct device *device)
-{
-    return FIRST_LOCKED_BYTE - 1 - (off_t)device->nvme_first_lba;
-}
-
 /* Linux gives -1 as the owner of an open file's lock. */
 static bool has_process_lock(int fd)
 {
@@ -344,15 +338,6 @@ static bool has_process_lock(int fd)
 bool claim_meets_process_lock(const struct device *device)
 {
     return has_process_lock(device->claim_fds[0]) || (device->nvme && has_process_lock(device->fd));
-}
-
-void claim_wait_for_readers(const struct device *device)
-{
-    struct flock lock = byte_lock(F_WRLCK, claim_reader_byte(device));
-    uint64_t deadline_ns = monotonic_ns() + READER_PATIENCE_NS;
-    while (!device->is_image && monotonic_ns() < deadline_ns &&
-           (meets_lock(device->fd, lock) || meets_lock(device->claim_fds[0], lock)))
-        nanosleep(&(struct timespec){.tv_nsec = NS_PER_MS}, NULL);
 }
 
 static bool holds_device_of(const struct device *device, int node_fd)

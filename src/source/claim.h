@@ -27,12 +27,8 @@ int claim_volume(struct device *device);
 /* For a volume that other hosts may write: an image on a network filesystem is read afresh. */
 void claim_bypass_network_cache(struct device *device);
 
-/* A program that holds a device open to bypass us shares a lock on this byte of it. */
-off_t claim_reader_byte(const struct device *device);
 /* True if some process has a POSIX record lock on the source. */
 bool claim_meets_process_lock(const struct device *device);
-/* For the main thread: gives those programs a moment to let go, so that the device is not busy. */
-void claim_wait_for_readers(const struct device *device);
 
 /*
  * Moves a reader's claim to `fd`, the same source opened for writing, which then takes the place of

@@ -19,6 +19,7 @@ from harness.lane_lab import CLIENT, client, cold_mount, on_each_medium
         *("every_form", "errors_and_ends", "large_and_direct", "no_new_descriptor"),
         *("position", "shared_position", "seek_beside_a_stream", "threads", "short_lived_threads"),
         *("reuse_of_an_inode", "writers", "ordinary_work", "repeats", "watched_by_a_thread"),
+        "without_a_free_descriptor",
     ],
 )
 def test_a_client(lab, case, medium):

@@ -4,6 +4,7 @@ import ctypes
 import errno
 import os
 import signal
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -11,7 +12,17 @@ import pytest
 
 from harness import lane
 from harness.calls import CUT_SHORT, as_user, assert_holds, fails_with, libc, noise, opened
-from harness.host import AIOSFS, AIOSFS_RUN, MIB, NOBODY, PROGRAMS, cpu_ticks, run, wait_until
+from harness.host import (
+    AIOSFS,
+    AIOSFS_RUN,
+    MIB,
+    NOBODY,
+    PROGRAMS,
+    cpu_ticks,
+    process_state,
+    run,
+    wait_until,
+)
 from harness.image import Image
 from harness.lane import FILE_BYTES, contents
 from harness.lane_lab import (
@@ -24,6 +35,7 @@ from harness.lane_lab import (
     stalled_reader,
 )
 
+LOCKS = Path("/proc/locks")
 SHM_RDONLY = 0o10000
 libc.shmat.restype = ctypes.c_long
 
@@ -75,7 +87,7 @@ def test_a_stranger_gets_what_the_source_would_give(lab, file_mode, folder_mode,
 def test_a_program_that_gives_up_root_gives_up_the_source(lab, medium):
     mount = cold_mount(lab, medium, "ro,allow_other")
     mount.image.path.chmod(0o600)
-    run(*CLIENT, "giving_up_root", os.fspath(mount.source), cwd=mount.root)
+    run("unshare", "-m", *CLIENT, "giving_up_root", os.fspath(mount.source), cwd=mount.root)
 
 
 @on_each_medium
@@ -178,16 +190,28 @@ def test_a_client_outlives_an_unmount_and_the_next_mount(lab, medium, is_stopped
 
 
 @pytest.mark.parametrize("ending", ["unmount", "crash"])
-def test_an_idle_client_lets_go_of_the_device(lab, ending):
+@pytest.mark.parametrize("threads", [[], ["with_a_second_thread"]], ids=READERS)
+def test_an_idle_client_lets_go_of_the_device(lab, ending, threads):
+    """Another came first, and can pass nothing on."""
     mount = cold_mount(lab)
-    with lingering(mount, is_stopped=False):
+    with lingering(mount, is_stopped=True) as first, client(mount, *CLIENT, *threads, "linger"):
         getattr(mount, ending)()
+        first.kill()
         loop = lab.loops.pop()
         sequence = Path(f"/sys/block/{loop.name}/diskseq")
         before = sequence.read_text()
         run("losetup", "--detach", loop)
         # Another test may take the device as soon as it is free.
         wait_until(lambda: sequence.read_text() != before, "the device to be free")
+
+
+def test_the_daemon_waits_a_moment_for_a_client_to_let_go(lab):
+    mount = cold_mount(lab)
+    with lingering(mount, is_stopped=True) as child:
+        wait_until(lambda: process_state(child.pid) == "T", "the client to stop")
+        began = time.monotonic()
+        mount.unmount()
+        assert time.monotonic() - began >= 0.5
 
 
 @pytest.mark.parametrize("threads", [[], ["with_a_second_thread"]])
@@ -211,14 +235,57 @@ def test_a_fault_on_the_buffer_costs_no_lease(lab):
     run(*CLIENT, "into_a_mapping", mount.image.path, cwd=mount.root)
 
 
-def test_an_image_is_whole_for_whoever_copies_it_beside_a_stalled_read(lab):
-    """The client has it open, so there is no lease."""
-    mount = cold_mount(lab, "image")
-    with stalled_reader(mount):
-        (mount.root / "new").write_bytes(noise(MIB))
-        with lab.kernel(mount.image.copy("copy")) as root:
-            assert_holds(root / "new", noise(MIB))
-        wait_until(lambda: not mount.image.needs_recovery(), "the image to be clean")
+def leases_on(image):
+    inode = f":{image.path.stat().st_ino} "
+    return sum("LEASE" in line and inode in line for line in LOCKS.read_text().splitlines())
+
+
+STEPS = {
+    "write": lambda root: (root / "new").write_bytes(noise(MIB)),
+    "chmod": lambda root: (root / "new").chmod(0o600),
+    "rename": lambda root: (root / "new").rename(root / "newer"),
+    "read": lambda root: (root / "2").read_bytes(),
+    "unlink": lambda root: (root / "2").unlink(),
+}
+
+
+@pytest.mark.parametrize("options", ["commit=600", "commit=600,ro,opens=always"])
+def test_an_image_is_whole_for_whoever_copies_it_beside_a_stalled_read(lab, options):
+    """The client has it open, so there is no lease to make the copy wait."""
+    mount = cold_mount(lab, "image", options)
+    with stalled_reader(mount) as child:
+        if "ro" in options:
+            mount.make_writable()
+        for name, step in STEPS.items():
+            step(mount.root)
+            assert not leases_on(mount.image)
+            assert not mount.image.needs_recovery(), name
+        copy = mount.image.copy("copy")
+        assert mount.log().count("open in mid-read") == 1
+        child.communicate(b"\n", timeout=60)
+    copy.assert_clean()
+    with lab.kernel(copy, "ro") as root:
+        assert sorted(os.listdir(root)) == ["1", "lost+found", "newer"]
+        assert_holds(root / "newer", noise(MIB))
+    (mount.root / "later").mkdir()
+    assert leases_on(mount.image)
+    run(*CLIENT, "no_new_descriptor", cwd=mount.root)
+    lab.verify(mount)
+
+
+@pytest.mark.parametrize("kind", READERS)
+def test_a_client_that_was_killed_in_mid_read_slows_no_change(lab, kind):
+    """Though another program then bars the lease."""
+    mount = cold_mount(lab, "image", "commit=600")
+    with stalled_reader(mount, kind):
+        pass
+
+    def stays_awake():
+        mount.root.touch()
+        return mount.image.needs_recovery()
+
+    with opened(mount.image.path, os.O_RDONLY):
+        wait_until(stays_awake, "a change that ends in no rest")
 
 
 @pytest.mark.parametrize("kind", READERS)

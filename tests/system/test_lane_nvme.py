@@ -14,10 +14,14 @@ READ_COMMAND = re.compile(r"^ *(\S+)-\d+ .*nsid=1.*cmd=\(nvme_cmd_read ", re.MUL
 STEPS = f"source {SCRIPTS / 'lane_guest.sh'}\n"
 
 
-def assert_read_by_the_client(guest, name):
+def growth(guest, name):
     before, after = (guest.json(f"{name}-{when}.json") for when in ("before", "after"))
-    grown = {key: value - before["counters"][key] for key, value in after["counters"].items()}
     assert after["backend"] == "nvme"
+    return {key: value - before["counters"][key] for key, value in after["counters"].items()}
+
+
+def assert_read_by_the_client(guest, name):
+    grown = growth(guest, name)
     # The first gets no ticket.
     assert (grown["lane_reads"], grown["lane_declined"]) == (READS - 1, 0)
     assert grown["device_reads"] < 5
@@ -37,14 +41,19 @@ def test_passthrough_from_the_client_on_a_partition(lab, guest, lba, kernel):
     script = f"""
         mount_volume /dev/nvme0n1p1
         trace_reads partition {READS}
+        trace_reads threaded {READS} threaded
         unmount_volume
         mount_volume /dev/ng0n1 -o partition=1,ro
         trace_reads option {READS}
-        unmount_volume
+        kill_beside_an_idle_client /dev/ng0n1 {"lone" if kernel == "6.1" else "threaded"}
     """
     guest.run(drive, STEPS + script, lba=lba, kernel=kernel)
     for name in ("partition", "option"):
         assert_read_by_the_client(guest, name)
+    if kernel == "6.1":
+        assert growth(guest, "threaded")["lane_reads"] == 0
+    else:
+        assert_read_by_the_client(guest, "threaded")
 
 
 @pytest.mark.parametrize("multipath", [[], True])

@@ -12,16 +12,15 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-static void count_image_reader(const struct source *source, int change)
+static bool is_image(const struct source *source)
 {
-    bool is_same_mount = source->mount->maps->mount_serial == source->mount_serial;
-    if (S_ISREG(source->layout.file.type) && is_same_mount)
-        source->mount->notes->image_readers += change;
+    return S_ISREG(source->layout.file.type);
 }
 
+/* With O_NONBLOCK, a lease gives EAGAIN. */
 static int open_flags(const struct source *source)
 {
-    return source->layout.is_direct ? O_DIRECT : 0;
+    return O_NONBLOCK | (source->layout.is_direct ? O_DIRECT : 0);
 }
 
 static int open_descriptor(struct source *source)
@@ -31,32 +30,31 @@ static int open_descriptor(struct source *source)
     return source->fd < 0 ? source->fd : 0;
 }
 
-/* The ring's file cannot be checked, so the path is: before the read, and after it. */
 static int prepare_for_chains(struct source *source)
 {
     if (!source->layout.has_guarded_path)
         return -EPERM;
-    int err = queue_open_ring(source->queue, source->switches.cache.use_fixed_buffers);
-    if (err)
-        return err;
     /* An older kernel may put off a ring's close for a second. */
-    if (!source->queue->is_linux_6_7)
+    if (!queue_open_ring(source->queue, source->switches.cache.use_fixed_buffers) ||
+        !source->queue->ring.is_linux_6_7)
         return -EOPNOTSUPP;
     const char *path = source->mount->maps->file_path;
     return node_is_at(&source->layout.file, path, &source->ctime_ns) ? 0 : -ENODEV;
 }
 
-/* The daemon withdraws the ticket and then looks at the count. */
+/* The daemon withdraws the ticket and then looks for the mark. */
 int brief_begin(struct source *source, const struct ticket *ticket)
 {
     source->fd = -1;
-    count_image_reader(source, 1);
-    bool uses_descriptor = __libc_single_threaded && !node_may_be_locked(&source->layout.file);
-    int err = !ticket_is_valid(ticket) ? -EAGAIN
-              : uses_descriptor        ? open_descriptor(source)
-                                       : prepare_for_chains(source);
+    int err = is_image(source) ? image_mark_set(&source->queue->image_mark, source->mount) : 0;
     if (err)
-        count_image_reader(source, -1);
+        return err;
+    bool uses_descriptor = __libc_single_threaded && !node_may_be_locked(&source->layout.file);
+    err = !ticket_is_valid(ticket) ? -EAGAIN
+          : uses_descriptor        ? open_descriptor(source)
+                                   : prepare_for_chains(source);
+    if (err)
+        brief_end(source);
     return err;
 }
 
@@ -91,5 +89,6 @@ void brief_end(struct source *source)
 {
     if (source->fd >= 0)
         close_own(source->fd);
-    count_image_reader(source, -1);
+    if (is_image(source))
+        image_mark_clear(&source->queue->image_mark);
 }

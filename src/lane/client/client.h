@@ -57,7 +57,10 @@ bool mounts_admit(const struct lane_ticket *issued, struct ticket *ticket);
 bool ticket_is_valid(const struct ticket *ticket);
 unsigned mount_number(const struct mount *mount);
 void mount_count(const struct mount *mount, enum lane_count kind, uint64_t amount);
-/* Gives up every mount's segments. */
+/* Under a shield: holds off forks and mounts_forget(). False during either. */
+bool mounts_retain(void);
+void mounts_release(void);
+/* Under a shield: gives up every mount's segments. */
 void mounts_forget(void);
 
 /* descriptors.c */
@@ -130,11 +133,11 @@ void note_bypass(const struct lane_read *request);
 
 /* nodes.c */
 
-/* With O_NONBLOCK, a lease gives EAGAIN. */
-#define NODE_OPEN_FLAGS (O_RDONLY | O_NOFOLLOW | O_NOCTTY | O_NONBLOCK)
+#define NODE_OPEN_FLAGS (O_RDONLY | O_NOFOLLOW | O_NOCTTY)
 
+/* A ring's file cannot be checked, so its path is: before the open, and after it. */
 bool node_is_at(const struct lane_node *node, const char *path, uint64_t *ctime_ns);
-/* A descriptor or a negative errno. If there are other threads, forks must be held off. */
+/* A descriptor or a negative errno. Only where there is no other thread to see it. */
 int node_open(const struct lane_node *node, const char *path, int flags);
 /* Closing a descriptor of the node would then drop the program's POSIX locks on it. */
 bool node_may_be_locked(const struct lane_node *node);
@@ -151,11 +154,6 @@ struct shield {
 
 void shield_raise(struct shield *shield);
 void shield_lower(const struct shield *shield);
-/* Under a shield, around what a child must not inherit half done. False during a fork. */
-bool forks_hold_off(void);
-void forks_allow(void);
-/* Returns once every thread that was holding forks off has allowed them. */
-void wait_for_own_descriptors(void);
 /* These two fail on a bad address, as a system call would. */
 bool copy_checked(void *to, const void *from, size_t bytes);
 bool are_writable(const struct iovec *vectors, int count);

@@ -3,7 +3,9 @@ lane_client_sources = files(
   'brief_open.c',
   'choice.c',
   'descriptors.c',
+  'hidden_ring.c',
   'hold.c',
+  'image_mark.c',
   'mounts.c',
   'nodes.c',
   'preload.c',
@@ -21,7 +23,7 @@ lane_client_sources = files(
 # No sanitizer's runtime can be loaded into a program that was built without it.
 lane_library = {
   'include_directories': includes,
-  'dependencies': liburing,
+  'dependencies': liburing.partial_dependency(compile_args: true, includes: true),
   'link_args': ['-Wl,--gc-sections', '-Wl,-z,now'],
   'gnu_symbol_visibility': 'hidden',
   'override_options': ['b_sanitize=none'],

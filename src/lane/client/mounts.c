@@ -1,6 +1,7 @@
 /* The mounts whose segments this process has attached. */
 #include "client.h"
 
+#include <pthread.h>
 #include <sched.h>
 #include <sys/mman.h>
 #include <sys/shm.h>
@@ -8,6 +9,33 @@
 
 static struct mount mounts[MAX_MOUNTS];
 static atomic_bool is_changing;
+static pthread_rwlock_t retention = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
+
+bool mounts_retain(void)
+{
+    return pthread_rwlock_tryrdlock(&retention) == 0;
+}
+
+void mounts_release(void)
+{
+    pthread_rwlock_unlock(&retention);
+}
+
+/* So that a child inherits no join that is half done. */
+static void before_fork(void)
+{
+    pthread_rwlock_wrlock(&retention);
+}
+
+static void in_child(void)
+{
+    retention = (pthread_rwlock_t)PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
+}
+
+__attribute__((constructor)) static void follow_forks(void)
+{
+    pthread_atfork(before_fork, mounts_release, in_child);
+}
 
 unsigned mount_number(const struct mount *mount)
 {
@@ -92,13 +120,13 @@ static const struct mount *find_or_join(const struct lane_ticket *issued)
         return mount;
     struct shield shield;
     shield_raise(&shield);
-    if (forks_hold_off()) {
+    if (mounts_retain()) {
         if (!atomic_exchange(&is_changing, true)) {
             mount = find(issued->mount_serial);
             mount = mount ? mount : join(issued);
             is_changing = false;
         }
-        forks_allow();
+        mounts_release();
     }
     shield_lower(&shield);
     return mount;
@@ -115,8 +143,12 @@ bool mounts_admit(const struct lane_ticket *issued, struct ticket *ticket)
 
 void mounts_forget(void)
 {
+    /* It fails in a signal handler that has interrupted a fork, and then we have the lock. */
+    bool has_locked = pthread_rwlock_wrlock(&retention) == 0;
     for (struct mount *mount = mounts; mount < mounts + MAX_MOUNTS; mount++) {
         replace_with_zeros(mount->maps, sizeof(*mount->maps));
         replace_with_zeros(mount->notes, sizeof(*mount->notes));
     }
+    if (has_locked)
+        mounts_release();
 }

@@ -58,21 +58,15 @@ bool node_may_be_locked(const struct lane_node *node)
     return *lock_mark_of(node);
 }
 
-/* Only a device is ever open in another thread. */
 void note_process_lock(int fd)
 {
     struct lane_node node;
-    if (!look_at(fd, "", &node, &(uint64_t){0}))
-        return;
-    *lock_mark_of(&node) = true;
-    if (S_ISBLK(node.type) || S_ISCHR(node.type))
-        wait_for_own_descriptors();
+    if (look_at(fd, "", &node, &(uint64_t){0}))
+        *lock_mark_of(&node) = true;
 }
 
 int node_open(const struct lane_node *node, const char *path, int flags)
 {
-    if (node_may_be_locked(node))
-        return -EDEADLK;
     int fd = syscall(SYS_openat, AT_FDCWD, path, flags | NODE_OPEN_FLAGS | O_CLOEXEC);
     if (fd < 0)
         return -errno;

@@ -5,7 +5,6 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#define SQE_BYTES 128
 #define SPIN_NS (300 * NS_PER_US)
 /* A longer yield means that others are queuing for this CPU. */
 #define CROWDED_NS (40 * NS_PER_US)
@@ -13,7 +12,6 @@
 #define FIXED_BYTES (132 * KIB)
 
 enum {
-    RING_ENTRIES = 2 * QUEUE_TAGS,
     /* Pinned memory counts against a user's limit, which the program's own rings need too. */
     MAX_PINNING_THREADS = 16,
 };
@@ -23,14 +21,12 @@ static pthread_key_t thread_end;
 static bool knows_thread_ends;
 static atomic_uint pinning_threads;
 
-/* The kernel ends the ring with the thread. */
 static void end_queue(void *argument)
 {
     struct queue *queue = argument;
     own_queue = NULL;
-    pinning_threads -= queue->has_fixed_buffer;
-    if (queue->has_ring)
-        io_uring_queue_exit(&queue->ring);
+    pinning_threads -= queue->ring.has_fixed_buffer;
+    hidden_ring_unmap(&queue->ring);
     munmap(queue, sizeof(*queue));
 }
 
@@ -57,62 +53,28 @@ struct queue *queue_of_thread(bool makes_one)
     return own_queue = queue;
 }
 
-static void register_pool(struct queue *queue)
-{
-    if (geteuid() != 0 && pinning_threads >= MAX_PINNING_THREADS)
-        return;
-    queue->has_fixed_buffer =
-        io_uring_register_buffers(&queue->ring, &(struct iovec){queue->pool, FIXED_BYTES}, 1) == 0;
-    pinning_threads += queue->has_fixed_buffer;
-}
-
-/* Not DEFER_TASKRUN, under which a recall would wait for this thread's next read. */
-static bool set_up_ring(struct queue *queue, bool registers_pool)
-{
-    struct io_uring *ring = &queue->ring;
-    unsigned flags = IORING_SETUP_SUBMIT_ALL | IORING_SETUP_COOP_TASKRUN |
-                     IORING_SETUP_TASKRUN_FLAG | IORING_SETUP_SQE128 | IORING_SETUP_CQE32;
-    if (io_uring_queue_init(RING_ENTRIES, ring, flags) != 0)
-        return false;
-    /* A child's copy of the mappings would keep the ring, and so the source. */
-    if (io_uring_ring_dontfork(ring) != 0 ||
-        io_uring_register_files_sparse(ring, BRIEF_FILE + 1) != 0 ||
-        io_uring_register_ring_fd(ring) != 1) {
-        io_uring_queue_exit(ring);
-        return false;
-    }
-    if (registers_pool)
-        register_pool(queue);
-    struct io_uring_probe probe = {0};
-    io_uring_register_probe(ring, &probe, 0);
-    queue->is_linux_6_7 = probe.last_op >= OP_FUTEX_WAIT;
-    close_own(ring->ring_fd);
-    ring->ring_fd = -1;
-    return true;
-}
-
-int queue_open_ring(struct queue *queue, bool registers_pool)
+bool queue_open_ring(struct queue *queue, bool registers_pool)
 {
     if (!queue->has_ring && !queue->lacks_ring) {
-        if (!forks_hold_off())
-            return -EAGAIN;
-        queue->has_ring = set_up_ring(queue, registers_pool);
+        bool pins = registers_pool && (geteuid() == 0 || pinning_threads < MAX_PINNING_THREADS);
+        struct iovec fixed_buffer = {queue->pool, pins ? FIXED_BYTES : 0};
+        queue->has_ring = hidden_ring_open(&queue->ring, BRIEF_FILE + 1, fixed_buffer);
         queue->lacks_ring = !queue->has_ring;
-        forks_allow();
+        pinning_threads += queue->ring.has_fixed_buffer;
     }
-    return queue->has_ring ? 0 : -EOPNOTSUPP;
+    return queue->has_ring;
 }
 
 int queue_fixed_buffer(const struct queue *queue, struct iovec memory)
 {
     uintptr_t start = (uintptr_t)memory.iov_base - (uintptr_t)queue->pool;
     bool is_inside = start < FIXED_BYTES && start + memory.iov_len <= FIXED_BYTES;
-    return queue->has_fixed_buffer && is_inside ? 0 : -1;
+    return queue->ring.has_fixed_buffer && is_inside ? 0 : -1;
 }
 
 struct io_uring_sqe *queue_prepare(struct queue *queue, unsigned tag)
 {
-    struct io_uring_sqe *sqe = memset(io_uring_get_sqe(&queue->ring), 0, SQE_BYTES);
+    struct io_uring_sqe *sqe = hidden_ring_prepare(&queue->ring);
     sqe->user_data = tag;
     return sqe;
 }
@@ -130,14 +92,10 @@ struct io_uring_sqe *queue_prepare_command(struct queue *queue, struct command c
  */
 static void enter(struct queue *queue, unsigned waits_for)
 {
-    struct io_uring_sq *entries = &queue->ring.sq;
-    io_uring_submit_and_wait(&queue->ring, waits_for);
-    while (entries->sqe_tail != *entries->khead) {
-        unsigned slot = --entries->sqe_tail % RING_ENTRIES;
-        const struct io_uring_sqe *sqe = (void *)((char *)entries->sqes + slot * SQE_BYTES);
+    hidden_ring_enter(&queue->ring, waits_for);
+    for (const struct io_uring_sqe *sqe; (sqe = hidden_ring_take_back(&queue->ring));) {
         queue->pending -= sqe->user_data < QUEUE_TAGS;
         queue->failure = -EAGAIN;
-        *entries->ktail = entries->sqe_head = entries->sqe_tail;
     }
 }
 
@@ -149,16 +107,15 @@ void queue_submit(struct queue *queue)
 
 static void reap(struct queue *queue)
 {
-    struct io_uring_cqe *cqe;
-    while (io_uring_cq_ready(&queue->ring) > 0 && io_uring_peek_cqe(&queue->ring, &cqe) == 0) {
-        uint64_t tag = cqe->user_data;
-        if (tag < QUEUE_TAGS && cqe->res != queue->commands[tag].expected)
-            queue->failure = cqe->res ? cqe->res : -EIO;
+    uint64_t tag;
+    int result;
+    while (hidden_ring_reap(&queue->ring, &tag, &result)) {
+        if (tag < QUEUE_TAGS && result != queue->commands[tag].expected)
+            queue->failure = result ? result : -EIO;
         queue->pending -= tag < QUEUE_TAGS;
         queue->watches_user &= tag != TAG_OF_USER_CHANGE;
         if (tag >= TAG_OF_RELEASE && tag < TAG_OF_USER_WATCH)
             queue->holds[tag - TAG_OF_RELEASE].is_held = false;
-        io_uring_cqe_seen(&queue->ring, cqe);
     }
 }
 
@@ -185,7 +142,7 @@ static uint64_t spin(struct queue *queue)
 
 int queue_wait(struct queue *queue, enum lane_waiting how)
 {
-    bool is_submitted = io_uring_sq_ready(&queue->ring) == 0;
+    bool is_submitted = hidden_ring_is_submitted(&queue->ring);
     bool measures = is_submitted && how == LANE_MEASURES;
     reap(queue);
     bool spins = measures ? waiting_should_spin(&queue->waiting) : how == LANE_SPINS;

@@ -1,24 +1,25 @@
 /*
- * A thread's own block layer: a ring, its tags and a pool of pages. The kernel knows the ring by
- * its registered number, so it has no descriptor. Call all of this under a shield.
+ * A thread's own block layer: a ring, its tags and a pool of pages. Call all of this under a
+ * shield.
  */
 #pragma once
 
-#include "client.h"
+#include "hidden_ring.h"
+#include "image_mark.h"
 #include "sched/spin.h"
 #include "waiting.h"
 
 #define POOL_BYTES (MIB + 4 * KIB)
-/* IORING_OP_FUTEX_WAIT, of Linux 6.7. */
-#define OP_FUTEX_WAIT 51
 
 enum {
-    QUEUE_TAGS = 32,
+    QUEUE_TAGS = RING_ENTRIES,
     /* Plus the mount's number, which is also that of its registered file. */
     TAG_OF_RECALL = QUEUE_TAGS,
-    TAG_OF_RELEASE = TAG_OF_RECALL + MAX_MOUNTS,
+    TAG_OF_SIGN = TAG_OF_RECALL + MAX_MOUNTS,
+    TAG_OF_RELEASE = TAG_OF_SIGN + MAX_MOUNTS,
     TAG_OF_USER_WATCH = TAG_OF_RELEASE + MAX_MOUNTS,
     TAG_OF_USER_CHANGE,
+    TAG_OF_CLOSE,
     /* The registered file of a brief open. */
     BRIEF_FILE = MAX_MOUNTS,
 };
@@ -40,12 +41,11 @@ struct command {
 
 struct queue {
     _Alignas(4096) uint8_t pool[POOL_BYTES];
-    struct io_uring ring;
+    struct hidden_ring ring;
     bool has_ring;
     bool lacks_ring; /* since the kernel refused one */
-    bool has_fixed_buffer;
     bool watches_user;
-    bool is_linux_6_7; /* or later */
+    struct image_mark image_mark;
     struct hold holds[MAX_MOUNTS];
     struct command commands[QUEUE_TAGS];
     unsigned tags_used; /* none is reused before all are done; see sched/ring.h */
@@ -58,8 +58,7 @@ struct queue {
 
 /* This thread's, if it has one or `makes_one`. A child process starts with an empty one. */
 struct queue *queue_of_thread(bool makes_one);
-/* -EAGAIN if it may work next time. */
-int queue_open_ring(struct queue *queue, bool registers_pool);
+bool queue_open_ring(struct queue *queue, bool registers_pool);
 /* The registered buffer that holds all of that memory, or -1. */
 int queue_fixed_buffer(const struct queue *queue, struct iovec memory);
 /* A zeroed entry. Only those with a tag below QUEUE_TAGS are waited for. */

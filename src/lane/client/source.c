@@ -21,14 +21,8 @@ int source_begin(struct source *source, const struct ticket *ticket)
         return -EAGAIN;
     if (source->hold->is_held && source->hold->mount_serial == source->mount_serial)
         return 0;
-    if (!S_ISREG(source->layout.file.type) && source->switches.uses_ring &&
-        queue_open_ring(queue, source->switches.cache.use_fixed_buffers) == 0) {
-        if (!forks_hold_off())
-            return -EAGAIN;
-        int err = hold_take(source);
-        forks_allow();
-        return err;
-    }
+    if (!S_ISREG(source->layout.file.type) && hold_is_possible(source))
+        return hold_take(source);
     source->hold = NULL;
     return brief_begin(source, ticket);
 }

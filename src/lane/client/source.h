@@ -31,7 +31,7 @@ void source_end(struct source *source);
 
 /* hold.c */
 
-/* With forks held off. */
+bool hold_is_possible(const struct source *source);
 int hold_take(const struct source *source);
 void hold_release(struct queue *queue, unsigned number);
 /* Makes every thread let go of its devices; before Linux 6.7, only this one. */

@@ -8,7 +8,7 @@ import struct
 
 BLOCK = 4096
 FILE_BYTES = 8 << 20
-GET_TICKET, STATS_JSON = 0x8018A5B3, 0xBFFFA5A1
+GET_TICKET, STATS_JSON = 0x8018A5B4, 0xBFFFA5A1
 
 
 def contents(tag, offset, length):

@@ -1,8 +1,9 @@
 /*
- * lane_load FILE READS: makes so many reads of all sizes and checks them, or with 0 reads until
- * SIGTERM. Each 8-byte word of FILE holds its own offset in its low half.
+ * lane_load FILE READS [threaded]: makes so many reads of all sizes and checks them, or with 0
+ * reads until SIGTERM. Each 8-byte word of FILE holds its own offset in its low half.
  */
 #include <fcntl.h>
+#include <pthread.h>
 #include <signal.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -21,10 +22,16 @@ static void on_signal(int number)
     must_end = number;
 }
 
+static void *do_nothing(void *argument)
+{
+    return argument;
+}
+
 int main(int argc, char **argv)
 {
-    int fd = argc == 3 ? open(argv[1], O_RDONLY | O_DIRECT) : -1;
-    if (fd < 0)
+    int fd = argc >= 3 ? open(argv[1], O_RDONLY | O_DIRECT) : -1;
+    pthread_t thread;
+    if (fd < 0 || (argc > 3 && pthread_create(&thread, NULL, do_nothing, NULL) != 0))
         return 2;
     signal(SIGTERM, on_signal);
     static _Alignas(ALIGNMENT) uint64_t words[(1 << LONGEST_SHIFT) / sizeof(uint64_t)];

@@ -32,26 +32,16 @@ static void stall_in_turn(void)
     getchar();
 }
 
-/* The library finds these first. It reads by the one through a descriptor, and else by the other.
- */
+/* The library finds this first. It reads through a descriptor, or submits without waiting. */
 long stalling_syscall(long number, long a, long b, long c, long d, long e,
                       long f) __asm__("syscall");
-int stalling_submit(void *ring, unsigned waits_for) __asm__("io_uring_submit_and_wait");
 
 long stalling_syscall(long number, long a, long b, long c, long d, long e, long f)
 {
     long (*next)(long, ...) = dlsym(RTLD_NEXT, "syscall");
-    if (number == SYS_pread64)
+    if (number == SYS_pread64 || (number == SYS_io_uring_enter && (unsigned)c == 0))
         stall_in_turn();
     return next(number, a, b, c, d, e, f);
-}
-
-int stalling_submit(void *ring, unsigned waits_for)
-{
-    __typeof__(stalling_submit) *next = dlsym(RTLD_NEXT, "io_uring_submit_and_wait");
-    if (waits_for == 0)
-        stall_in_turn();
-    return next(ring, waits_for);
 }
 
 static void *do_nothing(void *argument)

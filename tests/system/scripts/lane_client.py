@@ -7,6 +7,7 @@ import itertools
 import mmap
 import multiprocessing
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -20,6 +21,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from harness import calls
 from harness.calls import fails_with, libc, opened
+from harness.host import wait_until
 from harness.image import Image
 from harness.lane import BLOCK, FILE_BYTES, contents, counters, scattered
 
@@ -349,10 +351,15 @@ def locks_on(source):
     return [line for line in Path("/proc/locks").read_text().splitlines() if name in line]
 
 
+def can_unmount(path):
+    return (
+        subprocess.run(["umount", path], user=0, capture_output=True, check=False).returncode == 0
+    )
+
+
 def giving_up_root(source):
-    """While some threads read and another is idle. Whoever holds a device has a lock on it."""
+    """While some threads read and another is idle. Whoever holds the source keeps a mount busy."""
     fd = os.open("1", DIRECT)
-    before = len(os.listdir("/proc/self/fd")), len(locks_on(source))
     may_end = threading.Event()
 
     def read_on_and_on():
@@ -361,7 +368,9 @@ def giving_up_root(source):
 
     with ThreadPoolExecutor(1) as idle, ThreadPoolExecutor(3) as busy:
         for _ in range(10):
+            subprocess.run(["mount", "--bind", source, source], check=True)
             idle.submit(read_until_on_the_lane, fd, 1).result()
+            assert not (Path(source).is_block_device() and can_unmount(source))
             read_until_on_the_lane(fd, 1)
             may_end.clear()
             readers = [busy.submit(read_on_and_on) for _ in range(3)]
@@ -369,17 +378,10 @@ def giving_up_root(source):
             with calls.as_user(65534):
                 may_end.set()
                 assert [reader.result() for reader in readers] == [None] * 3
-                held = len(locks_on(source))
-            assert len(os.listdir("/proc/self/fd")) == before[0]
-            # Linux has the means from 6.7 on.
-            assert held <= before[1] or kernel_version() < (6, 7)
+                wait_until(lambda: can_unmount(source), "every thread to close the source")
     with taking_the_lane(0, 0), calls.as_user(65534):
         assert "SYSV" not in Path("/proc/self/maps").read_text()
         read_at_random(fd, 1, 200)
-
-
-def kernel_version():
-    return tuple(map(int, os.uname().release.split(".")[:2]))
 
 
 def holding_a_lock_on(source):
@@ -421,11 +423,24 @@ def watched_by_a_thread():
         watcher = pool.submit(watch)
         try:
             with taking_the_lane(1000):
-                for seed in range(20):
-                    read_at_random(fd, 1, 100, seed)
+                for seed in range(200):
+                    with ThreadPoolExecutor(1) as newcomer:
+                        newcomer.submit(read_at_random, fd, 1, 10, seed).result()
         finally:
             is_done.set()
         assert len(watcher.result()) == 1
+
+
+def without_a_free_descriptor():
+    """So a thread that takes the lane has not had one, however briefly."""
+    fd = os.open("1", DIRECT)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+    with ThreadPoolExecutor() as pool:
+        pool.submit(int).result()
+        with fails_with(errno.EMFILE):
+            while True:
+                os.dup(fd)
+        pool.submit(read_until_on_the_lane, fd, 1).result()
 
 
 def with_a_second_thread(case, *arguments):
