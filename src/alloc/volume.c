@@ -1,7 +1,6 @@
 #include "alloc/volume.h"
 
 #include "alloc/quarantine.h"
-
 #include "base/log.h"
 
 #include <stdarg.h>

@@ -16,7 +16,7 @@ static bool is_guarded(const struct fs *fs, uint32_t ino, const struct ext2_inod
 }
 
 /* Past the cache, whose contents are of more use than these. Returns the bytes that it read. */
-static size_t search_next_slots(struct fs *fs, uint8_t *table, size_t most_bytes)
+static size_t search_next_slots(struct fs *fs, uint8_t table[STEP_BYTES])
 {
     const struct geometry *geometry = &fs->volume.geometry;
     struct guarded_search *search = &fs->guarded_search;
@@ -26,7 +26,7 @@ static size_t search_next_slots(struct fs *fs, uint8_t *table, size_t most_bytes
             ? 0
             : min_u64(group_inodes_ever_used(geometry, &group), geometry->inodes_per_group);
     uint64_t from = (uint64_t)search->slot * geometry->inode_bytes;
-    size_t bytes = round_up(min_u64((uint64_t)end * geometry->inode_bytes - from, most_bytes),
+    size_t bytes = round_up(min_u64((uint64_t)end * geometry->inode_bytes - from, STEP_BYTES),
                             geometry->block_bytes);
     bool is_clear =
         bytes == 0 || device_read(fs->device, (group.inode_table << geometry->block_shift) + from,
@@ -51,7 +51,7 @@ enum fs_opens guarded_files_search(struct fs *fs)
         return search->outcome;
     uint8_t *table = must_alloc_aligned(fs->volume.geometry.block_bytes, STEP_BYTES);
     for (size_t spent = 0; spent < STEP_BYTES && search->outcome == FS_OPENS_UNDECIDED;) {
-        size_t bytes = search_next_slots(fs, table, STEP_BYTES);
+        size_t bytes = search_next_slots(fs, table);
         spent += bytes ? max_u64(bytes, LEAST_READ_BYTES) : 0;
     }
     free(table);
