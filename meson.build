@@ -169,6 +169,7 @@ core_sources = files(
   'src/journal/standing.c',
   'src/journal/unlogged.c',
   'src/journal/window.c',
+  'src/lane/image_readers.c',
   'src/lane/keeper.c',
   'src/lane/publisher.c',
   'src/lane/segments.c',

@@ -35,6 +35,7 @@ static int mount_volume(void *argument)
     int err = fs_mount(server->device, &server->options->fs, &server->fs);
     if (err)
         return err;
+    publisher_watch(server->publisher, server->fs);
     err = owner_guard_init(&server->owner_guard, &server->options->owners, server->fs);
     if (err)
         fs_unmount(server->fs);

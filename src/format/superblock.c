@@ -85,6 +85,7 @@ static void parse_features(const struct ext2_super_block *super, struct geometry
     geometry->has_sparse_super2 = super->s_feature_compat & EXT4_FEATURE_COMPAT_SPARSE_SUPER2;
     geometry->has_large_dir = super->s_feature_incompat & EXT4_FEATURE_INCOMPAT_LARGEDIR;
     geometry->has_xattr_inodes = super->s_feature_incompat & EXT4_FEATURE_INCOMPAT_EA_INODE;
+    geometry->has_quota = super->s_feature_ro_compat & EXT4_FEATURE_RO_COMPAT_QUOTA;
     geometry->has_projects = super->s_feature_ro_compat & EXT4_FEATURE_RO_COMPAT_PROJECT;
     geometry->has_casefold = super->s_feature_incompat & EXT4_FEATURE_INCOMPAT_CASEFOLD;
     geometry->folds_only_utf8 = super->s_encoding_flags & EXT4_ENC_STRICT_MODE_FL;

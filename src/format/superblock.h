@@ -54,6 +54,7 @@ struct geometry {
     bool has_large_dir;
     bool has_huge_file;
     bool has_xattr_inodes;
+    bool has_quota;
     bool has_projects;
     bool has_casefold;
     bool folds_only_utf8;         /* strict mode: where case is folded, other names are invalid */

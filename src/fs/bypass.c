@@ -19,6 +19,11 @@
 #define READERS_PATIENCE_NS (100 * NS_PER_MS)
 #define LEASE_RETRY_NS (100 * NS_PER_US)
 
+void fs_set_bypass(struct fs *fs, struct fs_bypass *bypass)
+{
+    fs->bypass.hooks = bypass;
+}
+
 void bypass_withdraw(struct fs *fs, struct inode *inode)
 {
     if (as_node(inode)->is_bypassed)
@@ -143,11 +148,20 @@ static int list_one_turn(struct fs *fs, struct inode *inode, uint32_t *next, siz
     return err;
 }
 
-int fs_find_layout(struct fs *fs, struct fs_file *file, struct fs_bypass *bypass, size_t most_runs,
-                   struct fs_layout *layout)
+/* There a deletion is written after its call has returned, so no rest can stand in for the lease.
+ */
+static bool depends_on_lease(const struct fs *fs)
+{
+    const struct geometry *geometry = &fs->volume.geometry;
+    return fs->device->is_image &&
+           (geometry->has_quota || geometry->has_xattr_inodes || fs->config.is_reproducible);
+}
+
+int fs_find_layout(struct fs *fs, struct fs_file *file, size_t most_runs, struct fs_layout *layout)
 {
     struct inode *inode = file->inode;
-    fs->bypass.hooks = bypass;
+    if (depends_on_lease(fs))
+        return -EOPNOTSUPP;
     as_node(inode)->is_bypassed = true;
     if (as_file(inode)->writers > 0 || file->verity || !can_open_source(fs))
         return -EAGAIN;

@@ -339,10 +339,11 @@ struct fs_layout {
     bool is_partial; /* a later call may find more */
 };
 
+/* Before any layout is asked for. It must outlive the mount. */
+void fs_set_bypass(struct fs *fs, struct fs_bypass *bypass);
 /*
- * Lists the blocks whose home holds what a read would return. That stays true until `bypass` is
- * told otherwise, which may happen during this call; it must outlive the mount. Gives -EAGAIN if
- * no block can be listed now. Zero `*layout` first.
+ * Lists the blocks whose home holds what a read would return. That stays true until the bypass is
+ * told otherwise, which may happen during this call. Gives -EAGAIN if no block can be listed now,
+ * and -EOPNOTSUPP if none ever can. Zero `*layout` first.
  */
-int fs_find_layout(struct fs *fs, struct fs_file *file, struct fs_bypass *bypass, size_t most_runs,
-                   struct fs_layout *layout);
+int fs_find_layout(struct fs *fs, struct fs_file *file, size_t most_runs, struct fs_layout *layout);

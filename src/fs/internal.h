@@ -79,7 +79,7 @@ struct rest {
 };
 
 struct bypass_state {
-    struct fs_bypass *_Atomic hooks; /* NULL until a layout is asked for */
+    struct fs_bypass *_Atomic hooks; /* or NULL */
     atomic_bool may_open_image;      /* since we neither hold a lease nor want one */
     atomic_bool bars_lease;          /* a reader has kept the image open past our patience */
     _Atomic uint64_t last_edit_ns;   /* of a change to more than an access time */

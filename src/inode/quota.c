@@ -45,7 +45,7 @@ RB_DEFINE(payer_sets, known_payers, node, compare_payers)
 
 int quota_open(struct inode_table *table, unsigned enforced_kinds)
 {
-    if (table->quota || !(table->volume->super->s_feature_ro_compat & EXT4_FEATURE_RO_COMPAT_QUOTA))
+    if (table->quota || !table->volume->geometry.has_quota)
         return 0;
     struct quota *quota = must_zalloc(sizeof(*quota));
     quota->enforced_kinds = enforced_kinds;

@@ -51,6 +51,6 @@ void keeper_wait_for_clients(const struct keeper *keeper)
 {
     uint64_t deadline_ns = monotonic_ns() + CLIENT_PATIENCE_NS;
     for (unsigned i = 0; i < LANE_FUTEXES; i++)
-        while (lane_futex_has_waiters(&keeper->futexes[i]) && monotonic_ns() < deadline_ns)
+        while (lane_futex_waiters(&keeper->futexes[i]) > 0 && monotonic_ns() < deadline_ns)
             nanosleep(&(struct timespec){.tv_nsec = NS_PER_MS}, NULL);
 }

@@ -19,7 +19,7 @@ enum {
     LANE_FILES = 8192,
     LANE_RUNS = 512 * 1024,
     LANE_FUTEXES = 2000,
-    LANE_IMAGE_READERS = 2048,
+    LANE_MARKS = 2048,
     LANE_COUNT_SHARDS = 64,
     LANE_HISTORY_FILES = 16384,
     LANE_HISTORY_STRETCHES = 128 * 1024,
@@ -87,9 +87,9 @@ struct lane_futex {
 };
 
 /* Moving the waiters from a futex to itself only counts them. */
-static inline bool lane_futex_has_waiters(const struct lane_futex *futex)
+static inline long lane_futex_waiters(const struct lane_futex *futex)
 {
-    return syscall(SYS_futex, &futex->word, FUTEX_REQUEUE, 0, 1L, &futex->word) > 0;
+    return syscall(SYS_futex, &futex->word, FUTEX_REQUEUE, 0, (long)INT_MAX, &futex->word);
 }
 
 struct lane_maps {
@@ -123,16 +123,26 @@ enum lane_count {
     LANE_COUNT_KINDS,
 };
 
+/* Who has an image open. It outlasts the mount, for the next one to find. */
+struct lane_marks {
+    struct lane_volume {
+        uint64_t device;
+        uint64_t ino;
+        uint64_t start_bytes;
+    } volume;
+    /*
+     * A thread's id, from before its last look at the ticket until it has closed the image. If it
+     * is killed meanwhile, FUTEX_OWNER_DIED until a daemon has seen that.
+     */
+    _Atomic uint32_t threads[LANE_MARKS];
+};
+
 struct lane_notes {
+    struct lane_marks marks; /* first */
     struct {
         CACHE_ALIGNED _Atomic uint64_t of[LANE_COUNT_KINDS];
     } counts[LANE_COUNT_SHARDS];
     _Atomic uint32_t next_futex; /* of the keeper's, for a ring to try */
-    /*
-     * A thread's id, from before its last look at the ticket until it has closed the image. If it
-     * is killed meanwhile, FUTEX_OWNER_DIED until the daemon has seen that.
-     */
-    _Atomic uint32_t image_readers[LANE_IMAGE_READERS];
     /* See client/repeats.c. */
     struct lane_history {
         _Atomic uint64_t canary;

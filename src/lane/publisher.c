@@ -1,14 +1,13 @@
 #include "lane/publisher.h"
 
 #include "base/counters.h"
+#include "lane/image_readers.h"
 #include "lane/keeper.h"
 #include "source/claim.h"
 
 /* A map that lacks some blocks is made again no sooner than this. */
 #define PARTIAL_LIFETIME_NS NS_PER_S
 #define RESTART_INTERVAL_NS NS_PER_S
-/* A killed reader's files close after its mark has gone, and its ring's later still. */
-#define KILLED_READER_NS NS_PER_S
 
 enum {
     /* An inode's slot is one of so many, from its number on. */
@@ -29,6 +28,7 @@ struct publisher {
     struct device *device;
     struct lane_config config;
     size_t max_runs;
+    struct image_readers image_readers;
 
     pthread_mutex_t mutex;
     struct segments segments;
@@ -40,7 +40,6 @@ struct publisher {
     uint64_t may_restart_at_ns;
     unsigned evictions;
     bool has_issued; /* since withdraw_all() */
-    _Atomic uint64_t killed_readers_gone_at_ns;
     uint64_t collected[LANE_COUNT_KINDS];
 };
 
@@ -108,26 +107,9 @@ static bool withdraw_all(struct fs_bypass *bypass)
     return had_issued;
 }
 
-/* True if a living reader has a mark. It frees those of the killed. */
-static bool sweep_marks(struct publisher *publisher)
-{
-    _Atomic uint32_t *marks = publisher->segments.notes->image_readers;
-    bool has_reader = false;
-    for (unsigned i = 0; i < LANE_IMAGE_READERS; i++) {
-        uint32_t mark = marks[i];
-        has_reader |= (mark & FUTEX_TID_MASK) != 0;
-        if (mark != 0 && !(mark & FUTEX_TID_MASK)) {
-            publisher->killed_readers_gone_at_ns = monotonic_ns() + KILLED_READER_NS;
-            atomic_compare_exchange_strong(&marks[i], &mark, 0);
-        }
-    }
-    return has_reader;
-}
-
 static bool is_image_open(struct fs_bypass *bypass)
 {
-    struct publisher *publisher = CONTAINER_OF(bypass, struct publisher, bypass);
-    return sweep_marks(publisher) || monotonic_ns() < publisher->killed_readers_gone_at_ns;
+    return image_readers_exist(&CONTAINER_OF(bypass, struct publisher, bypass)->image_readers);
 }
 
 struct publisher *publisher_create(struct device *device, const struct lane_config *config)
@@ -139,9 +121,16 @@ struct publisher *publisher_create(struct device *device, const struct lane_conf
         .config = *config,
         .max_runs = min_u64(config->cache.bytes / RUNS_SHARE / sizeof(struct block_run), LANE_RUNS),
     };
+    if (device->is_image)
+        image_readers_find_former(&publisher->image_readers, device);
     if (config->mode != LANE_OFF && config->mount_device != 0)
         segments_create(&publisher->segments, config->others);
     return publisher;
+}
+
+void publisher_watch(struct publisher *publisher, struct fs *fs)
+{
+    fs_set_bypass(fs, &publisher->bypass);
 }
 
 static struct lane_switches switches_of(const struct publisher *publisher)
@@ -167,6 +156,8 @@ static int start_sharing(struct publisher *publisher)
     segments->maps->switches = switches_of(publisher);
     if (keeper_start(&publisher->keeper, segments->maps->keeper) != 0)
         return -EAGAIN;
+    if (publisher->device->is_image)
+        image_readers_adopt(&publisher->image_readers, publisher->device, &segments->notes->marks);
     publisher->slots = must_zalloc(LANE_FILES * sizeof(*publisher->slots));
     return 0;
 }
@@ -181,6 +172,7 @@ void publisher_destroy(struct publisher *publisher)
 {
     if (publisher->slots)
         keeper_wait_for_clients(&publisher->keeper);
+    image_readers_destroy(&publisher->image_readers);
     segments_destroy(&publisher->segments);
     free(publisher->slots);
     free(publisher);
@@ -215,8 +207,7 @@ static void publish(struct publisher *publisher, struct slot *slot, const struct
     map->run_count = layout->count;
     map->generation = random_u64() | 1;
     /* An image that never wakes must not run out of marks. */
-    if (publisher->device->is_image)
-        sweep_marks(publisher);
+    image_readers_exist(&publisher->image_readers);
     publisher->next_run += layout->count;
     publisher->live_runs += layout->count;
 }
@@ -233,7 +224,7 @@ static int fill_slot(struct publisher *publisher, struct slot *slot, struct fs *
     pthread_mutex_unlock(&publisher->mutex);
 
     struct fs_layout layout = {0};
-    int err = fs_find_layout(fs, file, &publisher->bypass, publisher->max_runs / 2, &layout);
+    int err = fs_find_layout(fs, file, publisher->max_runs / 2, &layout);
 
     pthread_mutex_lock(&publisher->mutex);
     bool is_good = !err && !slot->is_spoiled && make_room(publisher, layout.count);
@@ -244,7 +235,7 @@ static int fill_slot(struct publisher *publisher, struct slot *slot, struct fs *
     slot->is_being_filled = false;
     publisher->searches--;
     free(layout.runs);
-    return is_good ? 0 : -EAGAIN;
+    return is_good ? 0 : err == -EOPNOTSUPP ? err : -EAGAIN;
 }
 
 static int issue_locked(struct publisher *publisher, struct fs *fs, struct fs_file *file,

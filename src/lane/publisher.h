@@ -25,6 +25,8 @@ struct publisher;
 
 /* Before the daemon is confined. Its memory stays untouched until a ticket is asked for. */
 struct publisher *publisher_create(struct device *device, const struct lane_config *config);
+/* Once the volume is mounted, and before it is served. */
+void publisher_watch(struct publisher *publisher, struct fs *fs);
 /* From the main thread, once no ticket can be asked for: ends all maps and recalls the source. */
 void publisher_stop(struct publisher *publisher);
 /* After fs_unmount(). Waits a moment for the clients to let go of the source. */

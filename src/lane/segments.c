@@ -97,11 +97,12 @@ static void set_rights(int id, gid_t group, mode_t mode)
     shmctl(id, IPC_SET, &status);
 }
 
-static void destroy_segment(void *memory, size_t bytes)
+static void destroy_segment(char *memory, size_t bytes, size_t kept_bytes)
 {
     if (!memory)
         return;
-    madvise(memory, bytes, MADV_REMOVE);
+    kept_bytes = round_up(kept_bytes, getpagesize());
+    madvise(memory + kept_bytes, bytes - kept_bytes, MADV_REMOVE);
     shmdt(memory);
 }
 
@@ -123,7 +124,7 @@ void segments_create(struct segments *segments, struct source_access others)
 
 void segments_destroy(struct segments *segments)
 {
-    destroy_segment(segments->maps, sizeof(*segments->maps));
-    destroy_segment(segments->notes, sizeof(*segments->notes));
+    destroy_segment((char *)segments->maps, sizeof(*segments->maps), 0);
+    destroy_segment((char *)segments->notes, sizeof(*segments->notes), sizeof(struct lane_marks));
     *segments = (struct segments){0};
 }

@@ -22,5 +22,5 @@ struct source_access segments_find_access(const struct device *device);
 /* Fills in what the maps say of each other. `maps` stays NULL if the kernel refuses. */
 void segments_create(struct segments *segments, struct source_access others);
 bool segments_describe_source(struct segments *segments, const struct device *device);
-/* Frees the memory too, whoever is still attached. */
+/* Frees all memory but the marks too, whoever is still attached. */
 void segments_destroy(struct segments *segments);

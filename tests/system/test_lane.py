@@ -117,6 +117,12 @@ def test_descriptors_that_are_swapped_during_a_read(lab, call, is_elsewhere):
     assert mount.counters()["lane_reads"] > 20
 
 
+def test_a_child_of_a_raw_fork_waits_for_no_reader_of_its_parent(lab):
+    mount = cold_mount(lab, "image", "ro")
+    run("timeout", "-s", "KILL", 100, AIOSFS_RUN, PROGRAMS / "forking_reader", mount.root / "1")
+    assert mount.counters()["lane_reads"] > 100
+
+
 def test_fortified_forms_still_stop_an_overflow():
     assert run(*CLIENT, "overflow", check=False).returncode == -signal.SIGABRT
 

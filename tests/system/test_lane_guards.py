@@ -274,8 +274,8 @@ def test_an_image_is_whole_for_whoever_copies_it_beside_a_stalled_read(lab, opti
 
 
 @pytest.mark.parametrize("kind", READERS)
-def test_a_client_that_was_killed_in_mid_read_slows_no_change(lab, kind):
-    """Though another program then bars the lease."""
+def test_a_client_that_was_killed_in_mid_read_is_given_time_to_close_the_image(lab, kind):
+    """Another program's open stands in for its own, which may outlast it."""
     mount = cold_mount(lab, "image", "commit=600")
     with stalled_reader(mount, kind):
         pass
@@ -285,7 +285,32 @@ def test_a_client_that_was_killed_in_mid_read_slows_no_change(lab, kind):
         return mount.image.needs_recovery()
 
     with opened(mount.image.path, os.O_RDONLY):
+        assert not stays_awake()
         wait_until(stays_awake, "a change that ends in no rest")
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+def test_the_next_mount_keeps_the_image_whole_beside_that_read_too(lab, number):
+    first = cold_mount(lab, "image")
+    with stalled_reader(first):
+        os.kill(first.pid, number)
+        first.wait()
+        mount = lab.mount(first.image, "commit=600")
+        (mount.root / "new").write_bytes(noise(MIB))
+        assert not leases_on(first.image)
+        assert not first.image.needs_recovery()
+        elsewhere = lab.mount(lab.image(), "commit=600")
+        with opened(elsewhere.source, os.O_RDONLY):
+            (elsewhere.root / "new").touch()
+            assert elsewhere.source.needs_recovery()
+
+
+@pytest.mark.parametrize("reason", ["quota", "ea_inode", "SOURCE_DATE_EPOCH"])
+def test_an_image_has_no_lane_if_a_deletion_needs_its_lease(lab, monkeypatch, reason):
+    if reason.isupper():
+        monkeypatch.setenv(reason, "1700000000")
+    mount = cold_mount(lab, "image", features="" if reason.isupper() else reason)
+    run(*CLIENT, "without_the_lane", cwd=mount.root)
 
 
 @pytest.mark.parametrize("kind", READERS)

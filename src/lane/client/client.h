@@ -1,7 +1,7 @@
 /*
  * The library that aiosfs-run preloads. It lives in a program that knows nothing of it, so it keeps
- * no descriptor open, waits for no lock and calls no malloc. Whenever it is unsure, it leaves the
- * read to the ordinary system call.
+ * no descriptor open, calls no malloc and takes no lock that a signal could leave held. Whenever it
+ * is unsure, it leaves the read to the ordinary system call.
  */
 #pragma once
 
@@ -42,6 +42,7 @@ enum {
 struct mount {
     const struct lane_maps *_Atomic maps;
     struct lane_notes *_Atomic notes;
+    atomic_bool is_joined; /* both show the same mount */
 };
 
 /* A ticket whose mount is attached. */
@@ -57,9 +58,9 @@ bool mounts_admit(const struct lane_ticket *issued, struct ticket *ticket);
 bool ticket_is_valid(const struct ticket *ticket);
 unsigned mount_number(const struct mount *mount);
 void mount_count(const struct mount *mount, enum lane_count kind, uint64_t amount);
-/* Under a shield: holds off forks and mounts_forget(). False during either. */
-bool mounts_retain(void);
-void mounts_release(void);
+/* Under a shield: keeps its segments in place until mount_release(). False if they are changing. */
+bool mount_retain(const struct mount *mount);
+void mount_release(void);
 /* Under a shield: gives up every mount's segments. */
 void mounts_forget(void);
 

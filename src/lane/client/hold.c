@@ -16,7 +16,8 @@
 #define PRIVATE_32_BIT_FUTEX 0x82
 
 enum {
-    FUTEX_TRIES = 8
+    FUTEX_TRIES = 8,
+    WAITS_OF_A_HOLD = 2,
 };
 
 static _Atomic uint32_t user_changes;
@@ -67,7 +68,7 @@ static const struct lane_futex *find_free_futex(const struct mount *mount)
     for (unsigned i = 0; i < FUTEX_TRIES; i++) {
         const struct lane_futex *futex =
             &mount->maps->keeper[mount->notes->next_futex++ % LANE_FUTEXES];
-        if (!lane_futex_has_waiters(futex))
+        if (lane_futex_waiters(futex) == 0)
             return futex;
     }
     return NULL;
@@ -95,6 +96,9 @@ static bool recall_by_futex(const struct source *source)
     wait_on_futex(queue_prepare(queue, TAG_OF_SIGN + number), SHARED_32_BIT_FUTEX, &futex->word,
                   alive);
     queue_submit(queue);
+    /* Another ring may have taken this futex since we looked. */
+    if (lane_futex_waiters(futex) > WAITS_OF_A_HOLD)
+        hold_release(queue, number);
     return true;
 }
 

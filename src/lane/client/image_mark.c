@@ -33,7 +33,7 @@ static bool take_word(struct image_mark *mark, _Atomic uint32_t *word)
 static void restore(const struct image_mark *mark)
 {
     set_pending(mark, mark->former_pending);
-    mounts_release();
+    mount_release();
 }
 
 int image_mark_set(struct image_mark *mark, const struct mount *mount)
@@ -41,12 +41,12 @@ int image_mark_set(struct image_mark *mark, const struct mount *mount)
     if (!know_thread(mark))
         return -EOPNOTSUPP;
     /* Or the mark could not be cleared. */
-    if (!mounts_retain())
+    if (!mount_retain(mount))
         return -EAGAIN;
     /* We may be in a signal handler that has interrupted the C library. */
     mark->former_pending = mark->robust_list->list_op_pending;
     for (unsigned i = 0; i < MARK_TRIES; i++)
-        if (take_word(mark, &mount->notes->image_readers[(mark->thread + i) % LANE_IMAGE_READERS]))
+        if (take_word(mark, &mount->notes->marks.threads[(mark->thread + i) % LANE_MARKS]))
             return 0;
     restore(mark);
     return -EAGAIN;
@@ -54,7 +54,6 @@ int image_mark_set(struct image_mark *mark, const struct mount *mount)
 
 void image_mark_clear(struct image_mark *mark)
 {
-    /* The notes may be another mount's by now. */
-    atomic_compare_exchange_strong(mark->word, &(uint32_t){mark->thread}, 0);
+    *mark->word = 0;
     restore(mark);
 }

@@ -1,40 +1,57 @@
 /* The mounts whose segments this process has attached. */
 #include "client.h"
 
-#include <pthread.h>
 #include <sched.h>
 #include <sys/mman.h>
 #include <sys/shm.h>
 #include <unistd.h>
 
+#define PAUSE_US 50
+
 static struct mount mounts[MAX_MOUNTS];
-static atomic_bool is_changing;
-static pthread_rwlock_t retention = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
+/* In a page that any kind of fork wipes, since the child has none of those threads. */
+static struct {
+    atomic_uint retainers;
+    atomic_bool is_changing;
+} * gate;
 
-bool mounts_retain(void)
+static void *map_zeros(const void *place, size_t bytes)
 {
-    return pthread_rwlock_tryrdlock(&retention) == 0;
+    void *memory =
+        mmap((void *)place, bytes, PROT_READ | PROT_WRITE,
+             MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | (place ? MAP_FIXED : 0), -1, 0);
+    return memory == MAP_FAILED ? NULL : memory;
 }
 
-void mounts_release(void)
+__attribute__((constructor)) static void make_gate(void)
 {
-    pthread_rwlock_unlock(&retention);
+    void *page = map_zeros(NULL, sizeof(*gate));
+    if (page && madvise(page, sizeof(*gate), MADV_WIPEONFORK) == 0)
+        gate = page;
 }
 
-/* So that a child inherits no join that is half done. */
-static void before_fork(void)
+bool mount_retain(const struct mount *mount)
 {
-    pthread_rwlock_wrlock(&retention);
+    gate->retainers++;
+    if (!gate->is_changing && mount->is_joined)
+        return true;
+    mount_release();
+    return false;
 }
 
-static void in_child(void)
+void mount_release(void)
 {
-    retention = (pthread_rwlock_t)PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
+    gate->retainers--;
 }
 
-__attribute__((constructor)) static void follow_forks(void)
+/* Under a shield. False if another thread is changing them. */
+static bool begin_change(void)
 {
-    pthread_atfork(before_fork, mounts_release, in_child);
+    if (atomic_exchange(&gate->is_changing, true))
+        return false;
+    while (gate->retainers > 0)
+        usleep(PAUSE_US);
+    return true;
 }
 
 unsigned mount_number(const struct mount *mount)
@@ -56,7 +73,7 @@ void mount_count(const struct mount *mount, enum lane_count kind, uint64_t amoun
 
 static bool is_live(const struct mount *mount)
 {
-    return mount->notes && lane_keeper(mount->maps) != 0;
+    return mount->is_joined && lane_keeper(mount->maps) != 0;
 }
 
 static const struct mount *find(uint64_t serial)
@@ -71,24 +88,27 @@ static const struct mount *find(uint64_t serial)
  * The maps say what we open and read with our own rights, so they must be root's or our user's. A
  * segment takes the place of a former one, which other threads may still be looking at.
  */
-static void *attach(int id, size_t bytes, const void *former, int flags)
+static bool attach(int id, const void *place, size_t bytes, int flags)
 {
     struct shmid_ds status;
-    if (shmctl(id, IPC_STAT, &status) != 0 || status.shm_segsz != bytes ||
-        (status.shm_perm.cuid != 0 && status.shm_perm.cuid != geteuid()))
-        return NULL;
-    void *memory = shmat(id, former, flags | (former ? SHM_REMAP : 0));
-    if (memory == MAP_FAILED)
-        return NULL;
-    madvise(memory, bytes, MADV_DONTDUMP);
-    return memory;
+    if (!place || shmctl(id, IPC_STAT, &status) != 0 || status.shm_segsz != bytes ||
+        (status.shm_perm.cuid != 0 && status.shm_perm.cuid != geteuid()) ||
+        shmat(id, place, flags | SHM_REMAP) == MAP_FAILED)
+        return false;
+    madvise((void *)place, bytes, MADV_DONTDUMP);
+    return true;
 }
 
-static void replace_with_zeros(const void *memory, size_t bytes)
+/* The addresses stay, or are chosen now. */
+static void show_zeros(struct mount *mount)
 {
-    if (memory)
-        (void)!mmap((void *)memory, bytes, PROT_READ | PROT_WRITE,
-                    MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED | MAP_NORESERVE, -1, 0);
+    mount->is_joined = false;
+    const struct lane_maps *maps = map_zeros(mount->maps, sizeof(*maps));
+    struct lane_notes *notes = map_zeros(mount->notes, sizeof(*notes));
+    if (!mount->maps && maps && notes) {
+        mount->notes = notes;
+        mount->maps = maps;
+    }
 }
 
 static const struct mount *join(const struct lane_ticket *issued)
@@ -97,18 +117,15 @@ static const struct mount *join(const struct lane_ticket *issued)
     while (is_live(mount))
         if (++mount == mounts + MAX_MOUNTS)
             return NULL;
-    const struct lane_maps *maps = attach(issued->maps_id, sizeof(*maps), mount->maps, SHM_RDONLY);
-    if (!maps)
-        return NULL;
-    mount->maps = maps;
-    struct lane_notes *notes = maps->mount_serial == issued->mount_serial
-                                   ? attach(maps->notes_id, sizeof(*notes), mount->notes, 0)
-                                   : NULL;
-    if (!notes) {
-        replace_with_zeros(maps, sizeof(*maps));
+    show_zeros(mount);
+    const struct lane_maps *maps = mount->maps;
+    if (!attach(issued->maps_id, maps, sizeof(*maps), SHM_RDONLY) ||
+        maps->mount_serial != issued->mount_serial ||
+        !attach(maps->notes_id, mount->notes, sizeof(*mount->notes), 0)) {
+        show_zeros(mount);
         return NULL;
     }
-    mount->notes = notes;
+    mount->is_joined = true;
     mount_count(mount, LANE_JOINS, 1);
     return mount;
 }
@@ -116,17 +133,14 @@ static const struct mount *join(const struct lane_ticket *issued)
 static const struct mount *find_or_join(const struct lane_ticket *issued)
 {
     const struct mount *mount = find(issued->mount_serial);
-    if (mount)
+    if (mount || !gate)
         return mount;
     struct shield shield;
     shield_raise(&shield);
-    if (mounts_retain()) {
-        if (!atomic_exchange(&is_changing, true)) {
-            mount = find(issued->mount_serial);
-            mount = mount ? mount : join(issued);
-            is_changing = false;
-        }
-        mounts_release();
+    if (begin_change()) {
+        mount = find(issued->mount_serial);
+        mount = mount ? mount : join(issued);
+        gate->is_changing = false;
     }
     shield_lower(&shield);
     return mount;
@@ -143,12 +157,11 @@ bool mounts_admit(const struct lane_ticket *issued, struct ticket *ticket)
 
 void mounts_forget(void)
 {
-    /* It fails in a signal handler that has interrupted a fork, and then we have the lock. */
-    bool has_locked = pthread_rwlock_wrlock(&retention) == 0;
-    for (struct mount *mount = mounts; mount < mounts + MAX_MOUNTS; mount++) {
-        replace_with_zeros(mount->maps, sizeof(*mount->maps));
-        replace_with_zeros(mount->notes, sizeof(*mount->notes));
-    }
-    if (has_locked)
-        mounts_release();
+    if (!gate)
+        return;
+    while (!begin_change())
+        usleep(PAUSE_US);
+    for (struct mount *mount = mounts; mount < mounts + MAX_MOUNTS && mount->maps; mount++)
+        show_zeros(mount);
+    gate->is_changing = false;
 }

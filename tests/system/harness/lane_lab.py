@@ -16,11 +16,11 @@ READERS = ["lone", "threaded"]
 on_each_medium = pytest.mark.parametrize("medium", ["device", "image"])
 
 
-def image_with_files(lab, tags=(1, 2), block=4096):
+def image_with_files(lab, tags=(1, 2), block=4096, **how):
     source = lab.new_folder("files")
     for name, tag in zip("12", tags, strict=True):
         (source / name).write_bytes(contents(tag, 0, FILE_BYTES))
-    return lab.image(block=block, mke2fs=["-d", source])
+    return lab.image(block=block, mke2fs=["-d", source], **how)
 
 
 def cold_mount(lab, medium="device", options="", *, offset=0, losetup=(), **files):

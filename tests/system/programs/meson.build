@@ -14,6 +14,7 @@ shared_module(
   c_args: '-ffunction-sections',
 )
 foreach name : [
+  'forking_reader',
   'interrupted_reader',
   'lane_load',
   'neighbouring_stores',
