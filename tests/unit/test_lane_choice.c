@@ -133,7 +133,8 @@ static unsigned wait_for_many(struct waiting *waiting, uint64_t sleeping_ns, uin
     for (unsigned i = 0; i < 4 * MANY; i++) {
         bool spins_now = waiting_should_spin(waiting);
         uint64_t stall_ns = i % 1009 == 0 ? NS_PER_S : 0;
-        waiting_note(waiting, (spins_now ? spinning_ns : sleeping_ns) + (i ? stall_ns : 0));
+        waiting_note(waiting, spins_now,
+                     (spins_now ? spinning_ns : sleeping_ns) + (i ? stall_ns : 0));
         spins += spins_now;
     }
     return spins * 100 / (4 * MANY);

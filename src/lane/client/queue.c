@@ -1,4 +1,5 @@
 #include "queue.h"
+#include "waiting.h"
 
 #include <pthread.h>
 #include <sched.h>
@@ -6,8 +7,8 @@
 #include <unistd.h>
 
 #define SPIN_NS (300 * NS_PER_US)
-/* A longer yield means that others are queuing for this CPU. */
-#define CROWDED_NS (40 * NS_PER_US)
+/* After so long without a read, the program was doing something else. */
+#define PAUSE_NS (300 * NS_PER_US)
 /* Registering pins memory, so only the start of the pool is. */
 #define FIXED_BYTES (132 * KIB)
 
@@ -20,6 +21,7 @@ PER_THREAD struct queue *own_queue;
 static pthread_key_t thread_end;
 static bool knows_thread_ends;
 static atomic_uint pinning_threads;
+CACHE_ALIGNED static struct waiting waiting;
 
 static void end_queue(void *argument)
 {
@@ -119,13 +121,9 @@ static void reap(struct queue *queue)
     }
 }
 
-/*
- * The kernel posts completions as any system call returns, and a loop device may need this CPU.
- * Returns the time spent in a crowd, where spinning slows the others down too.
- */
-static uint64_t spin(struct queue *queue)
+/* The kernel posts completions as any system call returns, and a loop device may need this CPU. */
+static void spin(struct queue *queue)
 {
-    uint64_t crowded_ns = 0;
     uint64_t now_ns = monotonic_ns();
     uint64_t deadline_ns = now_ns + SPIN_NS;
     while (queue->pending > 0 && now_ns < deadline_ns &&
@@ -135,9 +133,16 @@ static uint64_t spin(struct queue *queue)
         uint64_t began_ns = now_ns;
         now_ns = monotonic_ns();
         spin_note_yield(&queue->governor, began_ns, now_ns);
-        crowded_ns += now_ns - began_ns > CROWDED_NS ? now_ns - began_ns : 0;
     }
-    return crowded_ns;
+}
+
+/* With the program's own work before it, which sleepers interrupt as they wake. */
+static uint64_t measure_read(struct queue *queue)
+{
+    bool follows_pause = queue->submitted_ns - queue->measured_until_ns > PAUSE_NS;
+    uint64_t began_ns = follows_pause ? queue->submitted_ns : queue->measured_until_ns;
+    queue->measured_until_ns = monotonic_ns();
+    return queue->measured_until_ns - began_ns;
 }
 
 int queue_wait(struct queue *queue, enum lane_waiting how)
@@ -145,12 +150,13 @@ int queue_wait(struct queue *queue, enum lane_waiting how)
     bool is_submitted = hidden_ring_is_submitted(&queue->ring);
     bool measures = is_submitted && how == LANE_MEASURES;
     reap(queue);
-    bool spins = measures ? waiting_should_spin(&queue->waiting) : how == LANE_SPINS;
-    uint64_t crowded_ns = is_submitted && spins ? spin(queue) : 0;
+    bool spins = measures ? waiting_should_spin(&waiting) : how == LANE_SPINS;
+    if (is_submitted && spins)
+        spin(queue);
     for (; queue->pending > 0; reap(queue))
         enter(queue, queue->pending);
     if (measures)
-        waiting_note(&queue->waiting, monotonic_ns() - queue->submitted_ns + crowded_ns);
+        waiting_note(&waiting, spins, measure_read(queue));
     int failure = queue->failure;
     queue->failure = 0;
     queue->tags_used = 0;

@@ -7,7 +7,6 @@
 #include "hidden_ring.h"
 #include "image_mark.h"
 #include "sched/spin.h"
-#include "waiting.h"
 
 #define POOL_BYTES (MIB + 4 * KIB)
 
@@ -52,7 +51,7 @@ struct queue {
     unsigned pending;
     int failure; /* since queue_wait(): a negative errno, or else an NVMe status or a short count */
     uint64_t submitted_ns;
-    struct waiting waiting;
+    uint64_t measured_until_ns;
     struct spin_governor governor;
 };
 

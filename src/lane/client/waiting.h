@@ -1,19 +1,24 @@
 /*
- * Whether a thread spins or sleeps while the device works. Sleeping wins where a CPU wakes quickly,
- * and spinning where it does not, so the thread tries both now and then.
+ * Whether to sleep or to spin while a device works. That depends on how quickly this machine's CPUs
+ * wake, so both are tried. All threads try the same at once: where they crowd the CPUs, each one's
+ * time depends on what the others do.
  */
 #pragma once
 
 #include "base/util.h"
 
-/* Zeroed, it sleeps. */
+struct wait_average {
+    _Atomic uint64_t ns;
+    _Atomic uint64_t reads; /* that it stands for */
+};
+
+/* Zeroed, it spins. Threads may lose each other's updates, which only blurs an average. */
 struct waiting {
-    uint64_t reads;
-    uint64_t sleeping_ns; /* moving averages of a read's time */
-    uint64_t spinning_ns;
-    bool prefers_spinning;
+    _Atomic uint64_t reads;
+    struct wait_average sleeping;
+    struct wait_average spinning;
+    atomic_bool prefers_sleeping;
 };
 
 bool waiting_should_spin(const struct waiting *waiting);
-/* After a read that waited as it was told. */
-void waiting_note(struct waiting *waiting, uint64_t elapsed_ns);
+void waiting_note(struct waiting *waiting, bool has_spun, uint64_t elapsed_ns);
