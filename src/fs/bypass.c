@@ -148,8 +148,7 @@ static int list_one_turn(struct fs *fs, struct inode *inode, uint32_t *next, siz
     return err;
 }
 
-/* There a deletion is written after its call has returned, so no rest can stand in for the lease.
- */
+/* These write a deletion after its call has returned, where only a lease makes others wait. */
 static bool depends_on_lease(const struct fs *fs)
 {
     const struct geometry *geometry = &fs->volume.geometry;

@@ -33,8 +33,7 @@ static struct lane_marks *attach_marks(int index)
 {
     struct shmid_ds status;
     int id = shmctl(index, SHM_STAT, &status);
-    if (id < 0 || status.shm_segsz != sizeof(struct lane_notes) ||
-        (status.shm_perm.cuid != 0 && status.shm_perm.cuid != geteuid()))
+    if (id < 0 || !lane_segment_is_trusted(&status, sizeof(struct lane_notes)))
         return NULL;
     struct lane_notes *notes = shmat(id, NULL, 0);
     return notes == MAP_FAILED ? NULL : &notes->marks;

@@ -12,6 +12,7 @@
 #include <limits.h>
 #include <linux/futex.h>
 #include <sys/ioctl.h>
+#include <sys/shm.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -24,6 +25,13 @@ enum {
     LANE_HISTORY_FILES = 16384,
     LANE_HISTORY_STRETCHES = 128 * 1024,
 };
+
+/* What a segment says is acted on with the reader's rights, so it must be root's or their own. */
+static inline bool lane_segment_is_trusted(const struct shmid_ds *status, size_t bytes)
+{
+    return status->shm_segsz == bytes &&
+           (status->shm_perm.cuid == 0 || status->shm_perm.cuid == geteuid());
+}
 
 /* From LANE_GET_TICKET. Any FUSE server can give one, so it counts only if the maps agree. */
 struct lane_ticket {

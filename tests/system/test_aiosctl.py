@@ -2,7 +2,6 @@
 
 import os
 import re
-import signal
 import subprocess
 
 import pytest
@@ -100,9 +99,7 @@ def test_umount_leaves_a_busy_mount_working(lab):
 @pytest.mark.parametrize("command", ["stats", "umount"])
 def test_a_daemon_that_dies_before_it_answers_is_called_dead(lab, command):
     mount = lab.mount(lab.image(), "transport=dev")
-    os.kill(mount.pid, signal.SIGSTOP)
-    threads = os.listdir(f"/proc/{mount.pid}/task")
-    wait_until(lambda: all(process_state(tid) == "T" for tid in threads), "the daemon to stop")
+    mount.pause()
     with subprocess.Popen([AIOSCTL, command, mount.root], stderr=subprocess.PIPE, text=True) as ctl:
         try:
             wait_until(lambda: process_state(ctl.pid) == "S", "its request")

@@ -35,7 +35,6 @@ from harness.lane_lab import (
     stalled_reader,
 )
 
-LOCKS = Path("/proc/locks")
 SHM_RDONLY = 0o10000
 libc.shmat.restype = ctypes.c_long
 
@@ -235,11 +234,6 @@ def test_a_fault_on_the_buffer_costs_no_lease(lab):
     run(*CLIENT, "into_a_mapping", mount.image.path, cwd=mount.root)
 
 
-def leases_on(image):
-    inode = f":{image.path.stat().st_ino} "
-    return sum("LEASE" in line and inode in line for line in LOCKS.read_text().splitlines())
-
-
 STEPS = {
     "write": lambda root: (root / "new").write_bytes(noise(MIB)),
     "chmod": lambda root: (root / "new").chmod(0o600),
@@ -258,7 +252,7 @@ def test_an_image_is_whole_for_whoever_copies_it_beside_a_stalled_read(lab, opti
             mount.make_writable()
         for name, step in STEPS.items():
             step(mount.root)
-            assert not leases_on(mount.image)
+            assert not lane.is_leased(mount.image.path)
             assert not mount.image.needs_recovery(), name
         copy = mount.image.copy("copy")
         assert mount.log().count("open in mid-read") == 1
@@ -268,7 +262,7 @@ def test_an_image_is_whole_for_whoever_copies_it_beside_a_stalled_read(lab, opti
         assert sorted(os.listdir(root)) == ["1", "lost+found", "newer"]
         assert_holds(root / "newer", noise(MIB))
     (mount.root / "later").mkdir()
-    assert leases_on(mount.image)
+    assert lane.is_leased(mount.image.path)
     run(*CLIENT, "no_new_descriptor", cwd=mount.root)
     lab.verify(mount)
 
@@ -297,7 +291,7 @@ def test_the_next_mount_keeps_the_image_whole_beside_that_read_too(lab, number):
         first.wait()
         mount = lab.mount(first.image, "commit=600")
         (mount.root / "new").write_bytes(noise(MIB))
-        assert not leases_on(first.image)
+        assert not lane.is_leased(first.image.path)
         assert not first.image.needs_recovery()
         elsewhere = lab.mount(lab.image(), "commit=600")
         with opened(elsewhere.source, os.O_RDONLY):

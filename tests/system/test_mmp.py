@@ -79,9 +79,8 @@ def test_a_host_that_stalled_is_taken_over_and_writes_no_more(lab, image):
 
 def test_a_stall_without_a_rival_costs_nothing(lab, image):
     mount = lab.mount_on("device", image)
-    os.kill(mount.pid, signal.SIGSTOP)
-    time.sleep(WAIT_S + 1)
-    os.kill(mount.pid, signal.SIGCONT)
+    with mount.paused():
+        time.sleep(WAIT_S + 1)
     (mount.root / "file").write_bytes(b"written")
     lab.verify(mount)
 

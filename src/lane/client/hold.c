@@ -1,7 +1,7 @@
 /*
  * A device stays registered with the thread's ring until it is *recalled*: an entry on that ring
  * waits for the daemon's keeper thread to end, and then closes it. The ring also opens the device,
- * so there never is a descriptor.
+ * which so never has a descriptor.
  */
 #include "source.h"
 

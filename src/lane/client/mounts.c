@@ -84,15 +84,11 @@ static const struct mount *find(uint64_t serial)
     return NULL;
 }
 
-/*
- * The maps say what we open and read with our own rights, so they must be root's or our user's. A
- * segment takes the place of a former one, which other threads may still be looking at.
- */
+/* A segment takes the place of a former one, which other threads may still be looking at. */
 static bool attach(int id, const void *place, size_t bytes, int flags)
 {
     struct shmid_ds status;
-    if (!place || shmctl(id, IPC_STAT, &status) != 0 || status.shm_segsz != bytes ||
-        (status.shm_perm.cuid != 0 && status.shm_perm.cuid != geteuid()) ||
+    if (!place || shmctl(id, IPC_STAT, &status) != 0 || !lane_segment_is_trusted(&status, bytes) ||
         shmat(id, place, flags | SHM_REMAP) == MAP_FAILED)
         return false;
     madvise((void *)place, bytes, MADV_DONTDUMP);

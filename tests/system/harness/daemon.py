@@ -106,12 +106,15 @@ class Mount:
         run("mount", "-i", "-o", "remount,rw", self.root)
         run(AIOSCTL, "writable", self.root)
 
+    def pause(self):
+        os.kill(self.pid, signal.SIGSTOP)
+        threads = os.listdir(f"/proc/{self.pid}/task")
+        wait_until(lambda: all(process_state(tid) == "T" for tid in threads), "aiosfs to stop")
+
     @contextmanager
     def paused(self):
-        os.kill(self.pid, signal.SIGSTOP)
         try:
-            threads = os.listdir(f"/proc/{self.pid}/task")
-            wait_until(lambda: all(process_state(tid) == "T" for tid in threads), "aiosfs to stop")
+            self.pause()
             yield
         finally:
             os.kill(self.pid, signal.SIGCONT)

@@ -3,8 +3,10 @@
 import array
 import fcntl
 import json
+import os
 import random
 import struct
+from pathlib import Path
 
 BLOCK = 4096
 FILE_BYTES = 8 << 20
@@ -27,6 +29,16 @@ def counters(fd):
     text = bytearray(16383)
     fcntl.ioctl(fd, STATS_JSON, text)
     return json.loads(text.partition(b"\0")[0])["counters"]
+
+
+def locks_on(source):
+    status = os.stat(source)
+    name = f" {os.major(status.st_dev):02x}:{os.minor(status.st_dev):02x}:{status.st_ino} "
+    return [line for line in Path("/proc/locks").read_text().splitlines() if name in line]
+
+
+def is_leased(image):
+    return any("LEASE" in line for line in locks_on(image))
 
 
 def get_ticket(fd):

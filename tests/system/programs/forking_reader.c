@@ -1,5 +1,4 @@
-/* forking_reader FILE: beside a thread that reads, forks past pthread_atfork() and calls setuid().
- */
+/* forking_reader FILE: while a thread reads, children of _Fork() call setuid(). */
 #include <fcntl.h>
 #include <pthread.h>
 #include <semaphore.h>

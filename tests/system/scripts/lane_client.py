@@ -23,7 +23,7 @@ from harness import calls
 from harness.calls import fails_with, libc, opened
 from harness.host import wait_until
 from harness.image import Image
-from harness.lane import BLOCK, FILE_BYTES, contents, counters, scattered
+from harness.lane import BLOCK, FILE_BYTES, contents, counters, is_leased, locks_on, scattered
 
 SIZE = FILE_BYTES
 DIRECT = os.O_RDONLY | os.O_DIRECT
@@ -345,12 +345,6 @@ def as_a_stranger(takes_lane):
         read_at_random(warm, 2, 200)
 
 
-def locks_on(source):
-    status = os.stat(source)
-    name = f" {os.major(status.st_dev):02x}:{os.minor(status.st_dev):02x}:{status.st_ino} "
-    return [line for line in Path("/proc/locks").read_text().splitlines() if name in line]
-
-
 def can_unmount(path):
     return (
         subprocess.run(["umount", path], user=0, capture_output=True, check=False).returncode == 0
@@ -360,6 +354,7 @@ def can_unmount(path):
 def giving_up_root(source):
     """While some threads read and another is idle. Whoever holds the source keeps a mount busy."""
     fd = os.open("1", DIRECT)
+    descriptors = len(os.listdir("/proc/self/fd"))
     may_end = threading.Event()
 
     def read_on_and_on():
@@ -379,6 +374,7 @@ def giving_up_root(source):
                 may_end.set()
                 assert [reader.result() for reader in readers] == [None] * 3
                 wait_until(lambda: can_unmount(source), "every thread to close the source")
+            assert len(os.listdir("/proc/self/fd")) == descriptors
     with taking_the_lane(0, 0), calls.as_user(65534):
         assert "SYSV" not in Path("/proc/self/maps").read_text()
         read_at_random(fd, 1, 200)
@@ -457,7 +453,7 @@ def into_a_mapping(image):
     read_until_on_the_lane(fd, 1)
     assert libc.pread(fd, address, long(BLOCK), long(9 * BLOCK)) == BLOCK
     assert ctypes.string_at(address.value, BLOCK) == contents(1, 9 * BLOCK, BLOCK)
-    if not any("LEASE" in line for line in locks_on(image)):
+    if not is_leased(image):
         assert not Image(image).needs_recovery()
 
 
